@@ -1,0 +1,1 @@
+"""The intermediate representation: a float graph beside a typed plan. Internal."""
