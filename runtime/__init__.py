@@ -1,0 +1,19 @@
+"""Run, compare and time ONNX models on ONNX Runtime. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from qc.runtime.api import bench, evaluate, run
+    from qc.runtime.metrics import Fidelity, PartFidelity
+    from qc.runtime.timing import Timing
+
+__all__ = ["Fidelity", "PartFidelity", "Timing", "bench", "evaluate", "run"]
+
+_HOMES = {"Fidelity": "metrics", "PartFidelity": "metrics", "Timing": "timing"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

@@ -1,0 +1,154 @@
+"""Run, evaluate and time models: what `qc run`, `qc eval` and `qc bench` do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from qc.ir.errors import InputError, abridge
+from qc.ir.graph import Array, name_of
+from qc.runtime.files import StrPath
+from qc.runtime.labels import read_labels
+from qc.runtime.loaded import LoadedModel
+from qc.runtime.metadata import read_changed_outputs
+from qc.runtime.metrics import Comparison, Fidelity, top_answers
+from qc.runtime.reporter import Reporter
+from qc.runtime.samples import SampleSource, open_samples
+from qc.runtime.session import Feed, Session
+from qc.runtime.timing import Timing, made_up_feed, race
+
+_FLOAT_TWIN = "compile a float twin, with `quantization_param({*}, precision_mode=float)` added, and compare with that"
+
+
+def run(model: StrPath, inputs: SampleSource) -> dict[str, Array]:
+    """Run a model on every sample.
+
+    Each output comes back joined along its first axis. If its shape differs between samples, there is one entry
+    for each instead, named `output/0`, `output/1` and so on.
+    """
+    return run_with(Reporter(), model, inputs)
+
+
+def evaluate(
+    float_model: StrPath, quantized_model: StrPath, data: SampleSource, *, labels: StrPath | None = None
+) -> Fidelity:
+    """Compare two models on samples for the second. The input steps of its script are applied for the first too."""
+    return evaluate_with(Reporter(), float_model, quantized_model, data, labels)
+
+
+def bench(
+    models: Sequence[StrPath], *, inputs: SampleSource | None = None, threads: int = 1, seconds: float = 2.0
+) -> list[Timing]:
+    """Time models side by side on the first sample, or on made-up input."""
+    return bench_with(Reporter(), models, inputs, threads, seconds)
+
+
+def run_with(reporter: Reporter, model: StrPath, inputs: SampleSource) -> dict[str, Array]:
+    loaded = LoadedModel.open(Path(model))
+    samples = open_samples(inputs, loaded.formats, reporter, loaded.fit)
+    session = Session(loaded.file.path)
+    results = [session.run(feed) for feed in reporter.track(samples, len(samples), "run")]
+    batch = samples.items[0].rows if len(samples) > 1 else ((loaded.formats[0].shape or (1,))[0] or 1)
+    outputs: dict[str, Array] = {}
+    for name, pieces in zip(session.outputs, zip(*results, strict=True), strict=True):
+        if not all(isinstance(piece, np.ndarray) for piece in pieces):
+            reporter.warn(f"output '{name}' is not a tensor, and is left out")
+        elif len({piece.shape[1:] for piece in pieces}) > 1:
+            outputs |= {f"{name}/{index}": piece for index, piece in enumerate(pieces)}
+        else:
+            joined = np.concatenate([np.atleast_1d(piece) for piece in pieces])
+            # The last feed of a model with a fixed batch was filled up with repeats.
+            outputs[name] = joined[: samples.rows] if len(joined) == batch * len(samples) else joined
+    return outputs
+
+
+def evaluate_with(
+    reporter: Reporter, float_model: StrPath, quantized_model: StrPath, data: SampleSource, labels: StrPath | None
+) -> Fidelity:
+    reference, candidate = LoadedModel.open(Path(float_model)), LoadedModel.open(Path(quantized_model))
+    names, translate = _shared_outputs(reference, candidate, reporter), _translator(reference, candidate)
+    samples = open_samples(data, candidate.formats, reporter, candidate.fit)
+    truth = None if labels is None else read_labels(Path(labels), samples)
+    sessions = Session(reference.file.path), Session(candidate.file.path)
+    values = {name_of(value): value for value in reference.module.graph.outputs}
+    comparison, correct, seen = Comparison({name: values[name] for name in names}), [0, 0], 0
+    for sample, feed in reporter.track(zip(samples.items, samples, strict=True), len(samples), "evaluate"):
+        results = [s.run(f) for s, f in zip(sessions, (translate(feed), feed), strict=True)]
+        want, got = ([r[s.outputs.index(name)] for name in names] for s, r in zip(sessions, results, strict=True))
+        for name, a, b in zip(names, want, got, strict=True):
+            if np.ndim(a) != np.ndim(b):
+                message = f"output '{name}' has the shape {list(np.shape(a))} in one model and {list(np.shape(b))} in the other"
+                raise InputError(message, fix=_FLOAT_TWIN)
+        comparison.add(want, got, sample.rows)
+        if truth is not None:
+            for side, outputs in enumerate((want, got)):
+                correct[side] += _count_correct(outputs[0], truth[seen : seen + sample.rows], names[0], str(labels))
+        seen += sample.rows
+    fidelity = comparison.result()
+    return (
+        fidelity if truth is None else replace(fidelity, float_accuracy=correct[0] / seen, accuracy=correct[1] / seen)
+    )
+
+
+def bench_with(
+    reporter: Reporter, models: Sequence[StrPath], inputs: SampleSource | None, threads: int, seconds: float
+) -> list[Timing]:
+    if isinstance(models, str | Path) or not models or threads < 1 or not 0 <= seconds < float("inf"):
+        raise InputError("bench needs a list of models, at least one thread, and a time that is not negative")
+    contestants = []
+    for model in models:
+        loaded = LoadedModel.open(Path(model))
+        if inputs is None:
+            feed = made_up_feed(loaded.formats)
+            if any(None in (expected.shape or ())[1:] for expected in loaded.formats):
+                shapes = ", ".join(f"{name} {list(data.shape)}" for name, data in feed.items())
+                reporter.note(f"timing on {shapes}; give a sample with --input for other sizes")
+        else:
+            feed = open_samples(inputs, loaded.formats, reporter, loaded.fit, limit=1)[0]
+        contestants.append((str(model), Session(loaded.file.path, threads), feed))
+    return race(contestants, seconds)
+
+
+def _shared_outputs(reference: LoadedModel, candidate: LoadedModel, reporter: Reporter) -> list[str]:
+    ours, theirs = ([name_of(value) for value in model.module.graph.outputs] for model in (reference, candidate))
+    before, after = (
+        set(read_changed_outputs(m.module.model.metadata_props, str(m.file.path))) for m in (reference, candidate)
+    )
+    shared = [name for name in ours if name in theirs and (name in before) == (name in after)]
+    if not shared:
+        cause = (
+            "the script changed what the outputs mean"
+            if after - before
+            else f"one has {abridge(ours)}, the other {abridge(theirs)}"
+        )
+        raise InputError(f"the models have no output to compare: {cause}", fix=_FLOAT_TWIN)
+    if skipped := [name for name in theirs if name not in shared]:
+        reporter.warn(f"not compared, as the float model has no like output: {abridge(skipped)}", fix=_FLOAT_TWIN)
+    return shared
+
+
+def _translator(reference: LoadedModel, candidate: LoadedModel) -> Callable[[Feed], Feed]:
+    """From feeds for the candidate to feeds for the reference."""
+    ours, theirs = ([expected.name for expected in model.formats] for model in (reference, candidate))
+    if sorted(ours) != sorted(theirs):
+        raise InputError(f"the models take different inputs: {abridge(ours)} and {abridge(theirs)}", fix=_FLOAT_TWIN)
+    changes = candidate.module.input_changes
+    if changes == reference.module.input_changes:
+        return lambda feed: feed
+    if reference.module.input_changes:
+        raise InputError("the models were compiled with different input steps", fix="give the float model first")
+    adapter = reference.adapter(changes)
+    return lambda feed: dict(zip(ours, adapter.run(feed), strict=True))
+
+
+def _count_correct(output: Array, truth: list[int], name: str, place: str) -> int:
+    answers = top_answers(output)
+    if answers is None or answers.size != len(output):
+        raise InputError(
+            f"output '{name}' has the shape {list(output.shape)}, and not one class for each sample", place
+        )
+    classes = output.size // len(output)
+    if output.dtype.kind == "f" and max(truth) >= classes:
+        raise InputError(f"label {max(truth)} is past the model's {classes} classes", place, "count classes from 0")
+    return int(np.sum(answers.reshape(-1)[: len(truth)] == truth))

@@ -1,0 +1,96 @@
+"""Reads users' text files as they really are, and writes files whole or not at all."""
+
+import codecs
+import errno
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+from qc.ir.errors import InputError, MachineError, QcError
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+
+def read_text(path: Path, what: str, limit: int) -> str:
+    """Decode UTF-8, UTF-16 or Windows-1252, and give every line a plain newline."""
+    try:
+        with path.open("rb") as stream:
+            raw = stream.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the {what}: {error.strerror}", str(path), "check the path") from None
+    if len(raw) > limit:
+        raise InputError(f"the {what} is larger than the limit of {limit >> 20} MB", str(path))
+    for encoding in _likely_encodings(raw):
+        try:
+            text = raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise InputError(f"the {what} is not text", str(path), "check the path, or save the file as UTF-8")
+
+
+def _likely_encodings(raw: bytes) -> tuple[str, ...]:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return ("utf-32",)
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return ("utf-16",)
+    if b"\0" in raw[:2]:
+        return ("utf-16-be" if raw[0] == 0 else "utf-16-le",)
+    return "utf-8-sig", "cp1252"
+
+
+def sha256(paths: Iterable[Path]) -> str:
+    """The hash of the files' contents, one after the other."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse now an output that could not be written after the work, or that would destroy an input."""
+    try:
+        if path.is_dir():
+            raise InputError("the output is a folder", str(path), "give a file name")
+        if path.exists() and not path.is_file():
+            raise InputError("the output is not a regular file", str(path), "give a file name")
+        if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+            raise InputError("the output would overwrite an input", str(path), "choose another name with -o")
+        tempfile.TemporaryFile(dir=next(folder for folder in path.absolute().parents if folder.exists())).close()
+    except OSError as error:
+        raise _write_error(error, path) from None
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files move into `folder` if the block succeeds. Models move last."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".qc-", dir=folder) as scratch:
+            yield Path(scratch)
+            made = sorted(Path(scratch).iterdir(), key=lambda path: (path.suffix not in (".data", ".json"), path.name))
+            for path in made:
+                with path.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+            for path in made:
+                path.replace(folder / path.name)
+    except OSError as error:
+        raise _write_error(error, folder) from None
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path.parent) as scratch:
+        (scratch / path.name).write_text(text, encoding="utf-8", newline="\n")
+
+
+def _write_error(error: OSError, path: Path) -> QcError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return MachineError(f"cannot write: {error.strerror}", str(path), "free some space, or write elsewhere")
+    return InputError(f"cannot write there: {error.strerror}", str(path), "choose another place")

@@ -1,0 +1,70 @@
+"""A model file, opened for running."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from qc.ir.errors import InputError
+from qc.ir.formats import input_formats
+from qc.ir.graph import Names, name_of, values
+from qc.ir.inputs import InputChange, InputFormat
+from qc.ir.module import Module
+from qc.ir.preprocess import change_input
+from qc.ir.shapes import infer_shapes
+from qc.runtime.lowering import lower_float
+from qc.runtime.metadata import read_input_changes
+from qc.runtime.modelfile import ModelFile, read_model
+from qc.runtime.session import Session
+
+_PREPROCESSING_OPSET = 13
+
+
+def deserialize(path: Path) -> tuple[ir.Model, ModelFile]:
+    """The file as a graph. Initializers that are also listed as inputs count as constants."""
+    proto, file = read_model(path)
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except Exception as error:  # onnx-ir wraps whatever went wrong, several times over.
+        while isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        raise InputError(f"the model is not valid ONNX: {str(error)[:300]}", str(path), "export it again") from None
+    ir.external_data.set_base_dir(model.graph, path.parent)
+    for value in [value for value in model.graph.inputs if value.is_initializer()]:
+        model.graph.inputs.remove(value)
+    return model, file
+
+
+@dataclass
+class LoadedModel:
+    module: Module
+    file: ModelFile
+
+    @classmethod
+    def open(cls, path: Path) -> "LoadedModel":
+        model, file = deserialize(path)
+        infer_shapes(model)
+        return cls(Module(model, input_changes=read_input_changes(model.metadata_props, str(path))), file)
+
+    @property
+    def formats(self) -> list[InputFormat]:
+        return input_formats(self.module)
+
+    @property
+    def fit(self) -> str:
+        return self.module.model.metadata_props.get("qc.image_fit", "stretch")
+
+    def adapter(self, changes: dict[str, InputChange]) -> Session:
+        """A session that turns feeds for a file compiled with `changes` into feeds for this model, in input order."""
+        graph = ir.Graph([], [], nodes=[], opset_imports={"": _PREPROCESSING_OPSET}, name="adapter")
+        module = Module(ir.Model(graph, ir_version=7), names=Names(map(name_of, values(self.module.graph))))
+        for source, expected in zip(self.module.graph.inputs, self.formats, strict=True):
+            shape = None if expected.shape is None else ir.Shape(expected.shape)
+            graph.inputs.append(value := ir.Value(name=source.name, type=source.type, shape=shape))
+            graph.append(node := ir.node("Identity", [value], name=module.names.fresh("feed")))
+            node.outputs[0].name = module.names.fresh("fed")
+            graph.outputs.append(node.outputs[0])
+        for value in graph.inputs:
+            if name_of(value) in changes:
+                change_input(module, value, changes[name_of(value)])
+        return Session(lower_float(module))

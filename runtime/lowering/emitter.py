@@ -1,0 +1,91 @@
+"""Collects the nodes and constants of one ONNX graph."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from qc.ir.builder import as_array
+from qc.ir.graph import Array, Names
+from qc.ir.shapes import INLINE_ELEMENTS
+
+Operand: TypeAlias = str | Array | Sequence[int] | float
+
+
+class Emitter:
+    def __init__(self, names: Names, opset: int, *, detach: bool) -> None:
+        """With `detach`, large constants go to `arrays` and not into the graph."""
+        self.names, self.opset, self._detach = names, opset, detach
+        self.graph = onnx.GraphProto()
+        self.arrays: dict[str, Array] = {}
+        self.layer = ""
+        """What new nodes and tensors are named after."""
+        self._made: dict[tuple[str, tuple[int, ...], int], tuple[str, Array]] = {}
+
+    def keep(self, name: str, array: Array) -> None:
+        """Add a constant under a name that is known to be free."""
+        if self._detach and array.size > INLINE_ELEMENTS and array.dtype.kind in "fiu" and array.dtype.isbuiltin == 1:
+            self.arrays[name] = np.ascontiguousarray(array)
+        else:
+            self.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+
+    def constant(self, data: Array, hint: str = "c") -> str:
+        """Add a constant, unless an equal one is there already."""
+        array = np.asarray(data, order="C")
+        key = (array.dtype.name, array.shape, zlib.crc32(array.reshape(-1).view(np.uint8).data))
+        if key in self._made and np.array_equal(self._made[key][1], array):
+            return self._made[key][0]
+        name = self.names.fresh(f"{self.layer}.{hint}")
+        self._made[key] = name, array
+        self.keep(name, array)
+        return name
+
+    def op(self, op_type: str, *operands: Operand, **attributes: Any) -> str:
+        inputs = [item if isinstance(item, str) else self.constant(as_array(item)) for item in operands]
+        output = self.names.fresh(f"{self.layer}:{_SHORT.get(op_type, op_type.lower())}")
+        self.add(onnx.helper.make_node(op_type, inputs, [output], **attributes), primary=False)
+        return output
+
+    def add(self, node: onnx.NodeProto, *, primary: bool) -> None:
+        """Add a node. The primary one of a layer carries the layer's name."""
+        node.name = self.names.fresh(
+            self.layer if primary else f"{self.layer}/{_SHORT.get(node.op_type, node.op_type)}"
+        )
+        self.graph.node.append(node)
+
+    def cast(self, tensor: str, dtype: type[np.generic]) -> str:
+        return self.op("Cast", tensor, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def reduce_last(self, op_type: str, tensor: str) -> str:
+        return self.op(op_type, tensor, [-1]) if self.opset >= 18 else self.op(op_type, tensor, axes=[-1])
+
+    def finish(self, outputs: Iterable[onnx.ValueInfoProto]) -> onnx.GraphProto:
+        """Declare the outputs, and drop each Identity that only gives one its name."""
+        self.graph.output.extend(outputs)
+        declared = {output.name for output in self.graph.output}
+        produced = {name for node in self.graph.node for name in node.output} - declared
+        renamed: dict[str, str] = {}
+        for index in reversed(range(len(self.graph.node))):
+            node = self.graph.node[index]
+            if node.op_type == "Identity" and node.output[0] in declared and node.input[0] in produced:
+                produced.remove(node.input[0])
+                renamed[node.input[0]] = node.output[0]
+                del self.graph.node[index]
+        _rename(self.graph, renamed)
+        return self.graph
+
+
+_SHORT = {"QuantizeLinear": "q", "DequantizeLinear": "dq"}
+
+
+def _rename(graph: onnx.GraphProto, renamed: dict[str, str]) -> None:
+    for node in graph.node:
+        for names in (node.input, node.output):
+            for index, name in enumerate(names):
+                if name in renamed:
+                    names[index] = renamed[name]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _rename(attribute.g, renamed)

@@ -1,0 +1,132 @@
+"""Lowers convolutions and matrix products to forms that ONNX Runtime runs on integer kernels."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from qc.ir.graph import attribute, name_of
+from qc.ir.plan import Activations, Encoding, QuantizedWeight
+from qc.ir.weighted import Form, Weighted
+from qc.runtime.lowering import weights
+from qc.runtime.lowering.emitter import Emitter
+from qc.runtime.lowering.tensors import Tensors
+
+SYMMETRIC_ZERO_POINT = 128
+_SMALLEST_ROW_SCALE = 1e-20
+
+
+def lower_integer(tensors: Tensors, item: Weighted, weight: QuantizedWeight) -> tuple[str, str]:
+    """Emit the layer with its bias. Returns its float result, and the weight tensor that the kernel reads."""
+    module = tensors.module
+    static = module.precision_of(item.node).activations is Activations.STATIC
+    if name_of(item.node) in module.plan.placement.coded or (item.form is Form.GEMM and static):
+        return _between_dq_and_q(tensors, item, weight)
+    if module.precision_of(item.node).activations is Activations.PER_TOKEN:
+        return _product_per_token(tensors, item, weight)
+    if item.form is not Form.CONV:
+        return _matrix_product(tensors, item, weight, *_quantized_rows(tensors, item))
+    pointwise = max(item.shape[2:]) == 1 and item.groups == 1 and max(attribute(item.node, "strides", (1,))) == 1
+    return (_pointwise_to_float if pointwise and not item.padded else _convolution_to_float)(tensors, item, weight)
+
+
+def _between_dq_and_q(tensors: Tensors, item: Weighted, weight: QuantizedWeight) -> tuple[str, str]:
+    """Fuses to QLinearConv or QGemm."""
+    emit, source = tensors.emit, tensors.fusable(item.input)
+    codes = weights.in_place(emit, item, weight, np.int8)
+    inputs = [source, _dequantized(emit, codes, weight, item.axis)]
+    if weight.bias is not None:
+        bias_scale = weight.scale * np.float32(tensors.encoding(item.input).scale)
+        bias = emit.constant(np.rint(weight.bias.astype(np.float64) / bias_scale).astype(np.int32), "bias")
+        inputs.append(emit.op("DequantizeLinear", bias, emit.constant(bias_scale, "bias_scale"), axis=0))
+    return _like(tensors, item.node, item.node.op_type, inputs), codes
+
+
+def _convolution_to_float(tensors: Tensors, item: Weighted, weight: QuantizedWeight) -> tuple[str, str]:
+    """QLinearConv can only give 8 bits. ConvInteger gives the accumulator, and is fast with uint8 weights alone."""
+    emit, encoding = tensors.emit, tensors.encoding(item.input)
+    codes = weights.in_place(emit, item, weight, np.uint8)
+    zero = emit.constant(np.array(weights.UNSIGNED_ZERO, np.uint8), "zp")
+    total = _like(
+        tensors, item.node, "ConvInteger", [tensors.codes(item.input), codes, tensors.zero_point(encoding), zero]
+    )
+    shape = (-1,) + (1,) * (len(item.shape) - 2)
+    result = emit.op("Mul", emit.cast(total, np.float32), (weight.scale * np.float32(encoding.scale)).reshape(shape))
+    return result if weight.bias is None else emit.op("Add", result, weight.bias.reshape(shape)), codes
+
+
+def _pointwise_to_float(tensors: Tensors, item: Weighted, weight: QuantizedWeight) -> tuple[str, str]:
+    """A 1 × 1 convolution is a matrix product over channels, which ONNX Runtime already keeps last."""
+    emit, encoding, spatial = tensors.emit, tensors.encoding(item.input), list(range(2, len(item.shape)))
+    rows = emit.op("Transpose", tensors.codes(item.input), perm=[0, *spatial, 1])
+    result, codes = _matrix_product(tensors, item, weight, rows, encoding.scale, tensors.zero_point(encoding))
+    return emit.op("Transpose", result, perm=[0, spatial[-1], *range(1, spatial[-1])]), codes
+
+
+def _matrix_product(
+    tensors: Tensors, item: Weighted, weight: QuantizedWeight, rows: str, scale: str | float, zero_point: str
+) -> tuple[str, str]:
+    """MatMulInteger is integer whatever the shapes. Between DQs, a MatMul of fixed shape becomes a float Gemm."""
+    emit = tensors.emit
+    codes = weights.as_columns(emit, weight)
+    total = emit.names.fresh(f"{emit.layer}:sum")
+    emit.add(onnx.helper.make_node("MatMulInteger", [rows, codes, zero_point], [total]), primary=True)
+    if isinstance(scale, str):
+        product = emit.op("Mul", scale, emit.constant(weight.scale, "scale"))
+    else:
+        product = emit.constant(weight.scale * np.float32(scale), "scale")
+    result = emit.op("Mul", emit.cast(total, np.float32), product)
+    return result if weight.bias is None else emit.op("Add", result, emit.constant(weight.bias, "bias")), codes
+
+
+def _product_per_token(tensors: Tensors, item: Weighted, weight: QuantizedWeight) -> tuple[str, str]:
+    """Not `_matrix_product`: ONNX Runtime would fuse that with its bias, and apply the row scales to the bias too."""
+    emit, (rows, row_scale, zero_point) = tensors.emit, _quantized_rows(tensors, item)
+    codes, product = weights.as_columns(emit, weight), emit.names.fresh(f"{emit.layer}:out")
+    operands = [emit.op("DequantizeLinear", rows, 1.0, zero_point), _dequantized(emit, codes, weight, axis=1)]
+    emit.add(onnx.helper.make_node("MatMul", operands, [product]), primary=True)
+    result = emit.op("Mul", product, row_scale)
+    return result if weight.bias is None else emit.op("Add", result, emit.constant(weight.bias, "bias")), codes
+
+
+def _dequantized(emit: Emitter, codes: str, weight: QuantizedWeight, axis: int) -> str:
+    """The zero points are written out, as a Gemm does not fuse without them."""
+    scale, zeros = emit.constant(weight.scale, "scale"), emit.constant(np.zeros(len(weight.scale), np.int8), "zp")
+    return emit.op("DequantizeLinear", codes, scale, zeros, axis=axis)
+
+
+def _quantized_rows(tensors: Tensors, item: Weighted) -> tuple[str, str | float, str]:
+    """Codes, scale and zero point of a matrix product's input. Layers that read one tensor share them."""
+    method, value = tensors.module.precision_of(item.node).activations, item.input
+    if method is Activations.STATIC:
+        return tensors.codes(value), tensors.encoding(value).scale, tensors.zero_point(tensors.encoding(value))
+    if (value, method) not in tensors.row_quantized:
+        quantize = _per_tensor if method is Activations.DYNAMIC else _per_token
+        tensors.row_quantized[value, method] = quantize(tensors, value)
+    return tensors.row_quantized[value, method]
+
+
+def _per_tensor(tensors: Tensors, value: ir.Value) -> tuple[str, str, str]:
+    emit = tensors.emit
+    codes, scale, zero_point = (emit.names.fresh(f"{emit.layer}:{part}") for part in ("q", "scale", "zp"))
+    node = onnx.helper.make_node("DynamicQuantizeLinear", [tensors.real(value)], [codes, scale, zero_point])
+    emit.add(node, primary=False)
+    return codes, scale, zero_point
+
+
+def _per_token(tensors: Tensors, value: ir.Value) -> tuple[str, str, str]:
+    """Each row gets the least scale that clips nothing. The zero point is fixed, so rows do not affect each other."""
+    emit, rows = tensors.emit, tensors.real(value)
+    unit = Encoding(1.0, tensors.module.plan.token_zero_points.get(name_of(value), SYMMETRIC_ZERO_POINT))
+    above = emit.op("Mul", emit.reduce_last("ReduceMax", rows), 1 / (255 - unit.zero_point))
+    below = emit.op("Mul", emit.reduce_last("ReduceMin", rows), -1 / unit.zero_point)
+    scale = emit.op("Max", above, below, _SMALLEST_ROW_SCALE)
+    return tensors.quantize(emit.op("Div", rows, scale), unit), scale, tensors.zero_point(unit)
+
+
+def _like(tensors: Tensors, node: ir.Node, op_type: str, inputs: list[str]) -> str:
+    """Emit a layer's primary node, with the attributes of the float one."""
+    emit = tensors.emit
+    proto = onnx.helper.make_node(op_type, inputs, [emit.names.fresh(f"{emit.layer}:out")])
+    proto.attribute.extend(ir.serde.serialize_attribute(item) for item in node.attributes.values())
+    emit.add(proto, primary=True)
+    return proto.output[0]

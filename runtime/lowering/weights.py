@@ -1,0 +1,62 @@
+"""Stores integer weights so that ONNX Runtime unpacks them once, at load."""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from qc.ir.graph import Array
+from qc.ir.plan import QuantizedWeight
+from qc.ir.weighted import Weighted
+from qc.runtime.lowering.emitter import Emitter
+
+UNSIGNED_ZERO = 128
+_STORAGE: dict[int, type[np.generic]] = {4: ml_dtypes.int4, 8: np.int8, 16: np.int16}
+
+
+def integers(
+    emit: Emitter, weight: QuantizedWeight, shape: Sequence[int], order: Sequence[int], dtype: type[np.generic]
+) -> str:
+    """The weight's matrix reshaped to `shape` and transposed by `order`. As uint8 it is shifted by UNSIGNED_ZERO."""
+
+    def arrange(matrix: Array) -> Array:
+        return matrix.reshape(shape).transpose(order)
+
+    if weight.bits == 8 and weight.multipliers is None and dtype is np.uint8:
+        return emit.constant(arrange(weight.codes.view(np.uint8) ^ np.uint8(UNSIGNED_ZERO)), "weight")
+    storage = _STORAGE[weight.bits]
+    tensor = emit.constant(arrange(weight.codes).astype(storage, order="C"), "weight")
+    if weight.multipliers is None and dtype is not np.uint8:
+        return tensor if storage is dtype else emit.cast(tensor, dtype)
+    tensor = emit.cast(tensor, np.int32)
+    if weight.multipliers is not None and weight.group_size is not None:
+        columns = emit.op("Range", *(np.array(n, np.int64) for n in (0, weight.codes.shape[1], 1)))
+        groups = emit.op("Div", columns, [weight.group_size])
+        spread = emit.op("Gather", emit.cast(emit.constant(weight.multipliers, "groups"), np.int32), groups, axis=1)
+        tensor = emit.op("Mul", tensor, emit.op("Transpose", emit.op("Reshape", spread, shape), perm=list(order)))
+    if dtype is np.uint8:
+        tensor = emit.op("Add", tensor, np.array(UNSIGNED_ZERO, np.int32))
+    return emit.cast(tensor, dtype)
+
+
+def in_place(emit: Emitter, item: Weighted, weight: QuantizedWeight, dtype: type[np.generic]) -> str:
+    """The integers in the layout of the float weight."""
+    return integers(emit, weight, [item.shape[axis] for axis in item.order], np.argsort(item.order).tolist(), dtype)
+
+
+def as_columns(emit: Emitter, weight: QuantizedWeight) -> str:
+    """The integers as the right side of a matrix product."""
+    return integers(emit, weight, weight.codes.shape, (1, 0), np.int8)
+
+
+def as_float(emit: Emitter, item: Weighted, weight: QuantizedWeight) -> str:
+    """Cast and Mul fold at load. A DequantizeLinear would run on every inference."""
+    trailing = (1,) * (len(item.shape) - 1 - item.axis)
+    return emit.op("Mul", in_place(emit, item, weight, np.float32), weight.scale.reshape(-1, *trailing))
+
+
+def table_rows(emit: Emitter, item: Weighted, weight: QuantizedWeight, indices: str) -> str:
+    """Only the rows that are looked up become floats, so the table stays small in memory too."""
+    dtype = np.int32 if weight.multipliers is not None else np.int16 if weight.bits == 16 else np.int8
+    rows = emit.cast(emit.op("Gather", in_place(emit, item, weight, dtype), indices), np.float32)
+    return emit.op("Mul", rows, emit.op("Gather", emit.constant(weight.scale[:, None], "scale"), indices))

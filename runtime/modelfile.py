@@ -1,0 +1,99 @@
+"""Reads an ONNX file, or says what it is instead."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from qc.ir.errors import InputError
+
+_PROTOBUF_LIMIT = 2**31
+_EXPORT_TORCH = ("a PyTorch or pickle file", "export it with torch.onnx.export")
+_EXPORT_KERAS = ("a Keras model", "convert it with tf2onnx, or with model.export(..., format='onnx')")
+_BY_SUFFIX = {
+    **dict.fromkeys((".pt", ".pth", ".ckpt", ".pkl", ".safetensors"), _EXPORT_TORCH),
+    **dict.fromkeys((".h5", ".hdf5", ".keras"), _EXPORT_KERAS),
+    **dict.fromkeys((".har", ".hef", ".hn"), ("a file of Hailo's compiler", "use the ONNX file that it was made from")),
+    **dict.fromkeys((".tflite", ".pb"), ("a TensorFlow model", "convert it with tf2onnx")),
+    ".alls": ("a model script", "give the model first, and the script with --script"),
+}
+_BY_MAGIC = {
+    b"version https://git-lfs": ("a Git LFS pointer", "fetch the real file with `git lfs pull`"),
+    b"\x89HDF": _EXPORT_KERAS,
+    b"\x80": _EXPORT_TORCH,
+    b"PK\x03\x04": ("a zip archive", "unpack it, or export the model to ONNX"),
+    b"<": ("a web page", "download the raw file"),
+}
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    data_files: tuple[Path, ...]
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.path, *self.data_files)
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.files)
+
+
+def read_model(path: Path) -> tuple[onnx.ModelProto, ModelFile]:
+    """Parse the file and check its external data, which stays on disk."""
+    try:
+        if path.stat().st_size >= _PROTOBUF_LIMIT:
+            raise InputError("an ONNX file cannot be 2 GB or more", str(path), "save it with external data")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read the model: {error.strerror}", str(path), "check the path") from None
+    try:
+        proto = onnx.ModelProto.FromString(raw)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise _not_a_model(path, raw[:64], nested="depth" in str(error).lower()) from None
+    if not proto.graph.output or not proto.ir_version:
+        raise _not_a_model(path, raw[:64], nested=False)
+    return proto, ModelFile(path, tuple(dict.fromkeys(_data_files(proto, path))))
+
+
+def _not_a_model(path: Path, head: bytes, nested: bool) -> InputError:
+    if not head:
+        return InputError("the file is empty", str(path), "download or export the model again")
+    by_magic = next((found for magic, found in _BY_MAGIC.items() if head.startswith(magic)), None)
+    known = by_magic if head.startswith(b"version") else _BY_SUFFIX.get(path.suffix.lower(), by_magic)
+    if known:
+        return InputError(f"this is {known[0]}, not an ONNX model", str(path), known[1])
+    if nested:
+        return InputError("subgraphs are nested more deeply than protobuf can read", str(path))
+    return InputError("the file is truncated, damaged or not ONNX", str(path), "download or export the model again")
+
+
+def _data_files(proto: onnx.ModelProto, path: Path) -> Iterator[Path]:
+    for tensor in _tensors(proto.graph):
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            continue
+        entry = {item.key: item.value for item in tensor.external_data}
+        location = Path(entry.get("location", ""))
+        if location.is_absolute() or ".." in location.parts:
+            message = f"the data file '{location}' lies outside the model's folder"
+            raise InputError(message, str(path), "save the model again, with its data beside it")
+        data = path.parent / location
+        if not data.is_file():
+            raise InputError(f"the data file '{location}' is missing", str(path), "put it beside the model")
+        extent = [entry.get(key, "0") for key in ("offset", "length")]
+        if not all(map(str.isdecimal, extent)) or sum(map(int, extent)) > data.stat().st_size:
+            raise InputError(f"the data file '{location}' is truncated", str(path), "copy or download it again")
+        yield data
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+            if attribute.HasField("g"):
+                yield from _tensors(attribute.g)

@@ -1,0 +1,67 @@
+"""A sequence of feeds that are loaded on demand."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qc.ir.errors import InputError
+from qc.ir.graph import Array
+from qc.runtime.session import Feed
+
+
+@dataclass(frozen=True)
+class Sample:
+    label: str
+    """How an error or a labels file names it."""
+    load: Callable[[], dict[str, Array]]
+    rows: int = 1
+    """How many of the user's samples it holds: more than one only if the model has a fixed batch."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    items: Sequence[Sample]
+    place: str | None = None
+    batchable: bool = False
+    """Feeds can be joined along their first axis."""
+    images: bool = False
+    """They come from image files."""
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> dict[str, Array]:
+        sample = self.items[index]
+        feed = sample.load()
+        for name, data in feed.items():
+            if data.dtype.kind == "f" and not np.isfinite(data).all():
+                message = f"sample {sample.label} has NaN or infinity in input '{name}'"
+                raise InputError(message, self.place, "remove or mend that sample")
+        return feed
+
+    def __iter__(self) -> Iterator[dict[str, Array]]:
+        return (self[index] for index in range(len(self)))
+
+    @property
+    def rows(self) -> int:
+        return sum(sample.rows for sample in self.items)
+
+    def take(self, indices: Sequence[int]) -> "Samples":
+        return replace(self, items=[self.items[index] for index in indices])
+
+    def spread(self, most: int) -> "Samples":
+        """At most so many, evenly spaced, as files are often sorted by class."""
+        return self if most >= len(self) else self.take([index * len(self) // most for index in range(most)])
+
+    def __add__(self, other: "Samples") -> "Samples":
+        return replace(self, items=[*self.items, *other.items])
+
+
+def join(feeds: Sequence[Feed]) -> Feed | None:
+    """One batch of the feeds, if their shapes agree."""
+    if len(feeds) == 1:
+        return feeds[0]
+    if any(feed[name].shape != data.shape for feed in feeds for name, data in feeds[0].items()):
+        return None
+    return {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}

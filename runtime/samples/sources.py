@@ -1,0 +1,174 @@
+"""Opens whatever the user gave as samples."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from qc.ir.errors import InputError, abridge, suggest
+from qc.ir.graph import Array
+from qc.ir.inputs import InputFormat
+from qc.runtime.files import StrPath
+from qc.runtime.reporter import Reporter
+from qc.runtime.samples.adapt import Column, adapt
+from qc.runtime.samples.arrays import Spool, Stack, open_arrays
+from qc.runtime.samples.images import SUFFIXES, image_channels, load_image
+from qc.runtime.samples.samples import Sample, Samples
+
+SampleSource: TypeAlias = StrPath | Array | Mapping[str, Array] | Iterable[Array | Mapping[str, Array]]
+_ARRAY_SUFFIXES = (".npy", ".npz")
+
+
+def open_samples(
+    source: SampleSource,
+    formats: Sequence[InputFormat],
+    reporter: Reporter,
+    fit: str = "stretch",
+    limit: int | None = None,
+) -> Samples:
+    """Check the source against the model's inputs. `limit` bounds how far an iterator is read."""
+    for expected in formats:
+        if "(" in expected.dtype:
+            raise InputError(f"input '{expected.name}' is a {expected.dtype}; samples can only be tensors")
+    place = str(source) if isinstance(source, str | os.PathLike) else None
+    reader = _Reader(formats, reporter, fit)
+    if place is not None:
+        items = reader.path(Path(place))
+    elif isinstance(source, np.ndarray | Mapping):
+        items = reader.stacks(_in_memory(source), None, "")
+    elif isinstance(source, Iterable):
+        items = reader.feeds(source, limit)
+    else:
+        raise InputError(f"samples cannot be a {type(source).__name__}", fix="give a path, arrays or feeds")
+    if not items:
+        raise InputError("there are no samples", place, "give an .npy, an .npz, or a folder of those or of images")
+    return Samples(items, place, reader.batchable, reader.images)
+
+
+def _in_memory(item: object) -> dict[str, Stack]:
+    named = item if isinstance(item, Mapping) else {"": item}
+    try:
+        return {str(name): Stack.of(np.asarray(data)) for name, data in named.items()}
+    except ValueError:
+        raise InputError("a sample is not a regular array", fix="give samples of different sizes one by one") from None
+
+
+@dataclass
+class _Reader:
+    formats: Sequence[InputFormat]
+    reporter: Reporter
+    fit: str
+    batchable: bool = True
+    images: bool = False
+
+    def path(self, path: Path) -> list[Sample]:
+        if not path.is_dir():
+            if path.suffix.lower() in SUFFIXES and path.is_file():
+                return self._pictures([path], path.parent)
+            return self.stacks(open_arrays(path), str(path), "")
+        if len(self.formats) > 1 and all((path / expected.name).is_dir() for expected in self.formats):
+            return self._folder_per_input(path)
+        files = _visible_files(path)
+        arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
+        pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
+        if arrays and pictures:
+            message = f"the folder holds both arrays ({arrays[0].name}) and images ({pictures[0].name})"
+            raise InputError(message, str(path), "keep one kind in it")
+        if pictures:
+            return self._pictures(pictures, path)
+        names = [file.relative_to(path).as_posix() for file in arrays]
+        return [
+            s for file, name in zip(arrays, names, strict=True) for s in self.stacks(open_arrays(file), str(file), name)
+        ]
+
+    def feeds(self, source: Iterable[object], limit: int | None) -> list[Sample]:
+        spool = None if isinstance(source, Sequence) else Spool()
+        items: list[Sample] = []
+        for index, feed in enumerate(source if spool is None else islice(source, limit)):
+            stacks = _in_memory(feed)
+            if spool:
+                stacks = {name: s if s.dtype.hasobject else spool.add(s.whole()) for name, s in stacks.items()}
+            items += self.stacks(stacks, None, str(index))
+            if spool and limit and len(items) >= limit:
+                break
+        return items
+
+    def stacks(self, stacks: dict[str, Stack], place: str | None, prefix: str) -> list[Sample]:
+        matched = self._match(stacks, place)
+        columns = {f.name: adapt(matched[f.name], f, place, self.reporter) for f in self.formats}
+        # A scalar, such as a sampling rate, serves all samples.
+        counted = {name: column for name, column in columns.items() if matched[name].shape} or columns
+        if len({column.length for column in counted.values()}) > 1:
+            counts = ", ".join(f"'{name}' has {column.length}" for name, column in counted.items())
+            raise InputError(f"the inputs have different numbers of samples: {counts}", place)
+        self.batchable &= all(column.batchable for column in columns.values())
+        lead = next(iter(counted.values()), Column(0, np.asarray))
+
+        def load(index: int) -> dict[str, Array]:
+            return {name: column.read(index if name in counted else 0) for name, column in columns.items()}
+
+        def label(index: int) -> str:
+            row = index * lead.batch
+            return prefix if prefix and lead.length == 1 else f"{prefix}[{row}]" if prefix else str(row)
+
+        rows = [min(lead.batch, lead.total - index * lead.batch) for index in range(lead.length)]
+        return [Sample(label(index), partial(load, index), count) for index, count in enumerate(rows)]
+
+    def _match(self, stacks: dict[str, Stack], place: str | None) -> dict[str, Stack]:
+        names = [expected.name for expected in self.formats]
+        if len(names) == len(stacks) == 1:
+            return {names[0]: next(iter(stacks.values()))}
+        if "" in stacks:
+            message = f"the model has {len(names)} inputs ({abridge(names)}), but this is one array"
+            raise InputError(message, place, "give an .npz keyed by input name")
+        by_layer = {name: stacks.get(name, stacks.get(f"input_layer{n}")) for n, name in enumerate(names, 1)}
+        for name, stack in by_layer.items():
+            if stack is None:
+                unused = [key for key in stacks if key not in names]
+                raise InputError(f"there are no samples for input '{name}'", place, suggest(name, unused))
+        return {name: stack for name, stack in by_layer.items() if stack}
+
+    def _pictures(self, files: list[Path], root: Path) -> list[Sample]:
+        if len(self.formats) != 1:
+            message = f"the model has {len(self.formats)} inputs, but this is one set of images"
+            raise InputError(message, str(root), "make a subfolder named after each input, or give an .npz")
+        expected = self.formats[0]
+        image_channels(expected, str(root))
+        batch = (expected.shape or (None,))[0]
+        self.images, self.batchable = True, batch is None
+
+        def load(group: list[Path]) -> dict[str, Array]:
+            frames = [load_image(group[row % len(group)], expected, self.fit) for row in range(batch or 1)]
+            if len({frame.shape for frame in frames}) > 1:
+                raise InputError("images of different sizes cannot share a batch", str(group[0]), "pass --input-shape")
+            return {expected.name: np.asarray(np.concatenate(frames), expected.dtype, order="C")}
+
+        groups = [files[start : start + (batch or 1)] for start in range(0, len(files), batch or 1)]
+        return [Sample(group[0].relative_to(root).as_posix(), partial(load, group), len(group)) for group in groups]
+
+    def _folder_per_input(self, path: Path) -> list[Sample]:
+        readers = [_Reader([expected], self.reporter, self.fit) for expected in self.formats]
+        columns = [reader.path(path / reader.formats[0].name) for reader in readers]
+        if len({len(column) for column in columns}) > 1:
+            counts = ", ".join(f"'{f.name}' has {len(c)}" for f, c in zip(self.formats, columns, strict=True))
+            raise InputError(f"the inputs have different numbers of samples: {counts}", str(path))
+        self.batchable, self.images = all(r.batchable for r in readers), any(r.images for r in readers)
+
+        def load(parts: tuple[Sample, ...]) -> dict[str, Array]:
+            return {name: data for part in parts for name, data in part.load().items()}
+
+        return [Sample(parts[0].label, partial(load, parts), parts[0].rows) for parts in zip(*columns, strict=True)]
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    """Files in subfolders too, sorted by path."""
+    found = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        found += [Path(parent, name) for name in files if not name.startswith(".")]
+    return sorted(found, key=lambda path: path.parts)
