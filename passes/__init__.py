@@ -1,0 +1,1 @@
+"""Passes that rewrite the float graph or fill in the plan. Internal."""

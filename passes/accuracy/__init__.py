@@ -1,0 +1,1 @@
+"""Steps that lower the error of a quantized model without gradients."""

@@ -1,0 +1,1 @@
+"""Chooses the ranges of activations and the scales of weights."""

@@ -1,0 +1,122 @@
+"""Gives a range to every tensor that is quantized."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from qc.ir.errors import abridge
+from qc.ir.graph import consumers, name_of
+from qc.ir.module import Fact, Module
+from qc.ir.plan import Range
+from qc.ir.selector import Selector
+from qc.passes.calibration import methods
+from qc.passes.calibration.observe import gather_histograms, gather_statistics, useful_range
+from qc.passes.context import Context
+from qc.passes.manager import Pass
+from qc.passes.precision.place import Place
+
+_LARGEST_VALUE = 1e18
+"""Beyond this, a value is a mask's stand-in for infinity."""
+
+
+@dataclass(frozen=True)
+class ClipRule:
+    """One `activation_clipping` or `weights_clipping` line."""
+
+    layers: Selector
+    mode: str
+    values: tuple[float, float] = (0.0, 100.0)
+
+    @property
+    def source(self) -> str:
+        return self.layers.span.source if self.layers.span else "script"
+
+
+@dataclass(frozen=True)
+class Calibrate(Pass):
+    """Choose activation ranges from the samples. What has been observed before is not observed again."""
+
+    name = "calibrate"
+    requires = frozenset({Fact.PLACEMENT})
+    provides = frozenset({Fact.RANGES})
+    invalidates = frozenset({Fact.WEIGHTS})
+
+    method: str = "minmax"
+    percentiles: tuple[float, float] = methods.DEFAULT_PERCENTILES
+    clipping: tuple[ClipRule, ...] = ()
+
+    def run(self, module: Module, ctx: Context) -> None:
+        while True:
+            tensors = _open_tensors(module)
+            gather_statistics(module, ctx, tensors)
+            if not _release_unbounded(module, ctx, tensors):
+                break
+            Place().run(module, ctx)
+        rules = self._rules(module, ctx)
+        by_histogram = [value for value in tensors if self._mode(module, value, rules) not in ("minmax", "manual")]
+        gather_histograms(module, ctx, by_histogram)
+        for value in tensors:
+            rule, mode = rules.get(name_of(value)), self._mode(module, value, rules)
+            low, high = self._choose(module, value, mode, rule.values if rule else self.percentiles)
+            module.plan.ranges[name_of(value)] = Range(low, high, rule.source if rule else mode)
+
+    def _mode(self, module: Module, value: ir.Value, rules: dict[str, ClipRule]) -> str:
+        if rule := rules.get(name_of(value)):
+            return "minmax" if rule.mode == "disabled" else rule.mode.removesuffix("_force")
+        return "minmax" if module.plan.placement.rounded.get(name_of(value)) == 16 else self.method
+
+    def _choose(self, module: Module, value: ir.Value, mode: str, values: tuple[float, float]) -> tuple[float, float]:
+        if mode == "manual":
+            return values
+        if mode == "minmax":
+            low, high = useful_range(module, value)
+            # 16 bits can spare one, so that what the samples did not show is not clipped.
+            return (2 * low, 2 * high) if module.plan.placement.rounded.get(name_of(value)) == 16 else (low, high)
+        histogram = module.histograms[name_of(value)]
+        if histogram.low == histogram.high:
+            return histogram.low, histogram.high
+        if mode == "percentile":
+            low, high = methods.percentile(histogram, *values)
+            return (
+                (low, high) if high - low > (histogram.high - histogram.low) / 1000 else (histogram.low, histogram.high)
+            )
+        return methods.entropy(histogram) if mode == "entropy" else methods.least_squares(histogram)
+
+    def _rules(self, module: Module, ctx: Context) -> dict[str, ClipRule]:
+        """The last rule for each tensor that has a range of its own."""
+        found, placement = {}, module.plan.placement
+        for rule in self.clipping:
+            names = [name_of(value) for value in module.results_of(rule.layers.resolve(module)).values()]
+            ranged = [
+                placement.slots[n].leader if n in placement.slots else n
+                for n in names
+                if n in placement.slots or n in placement.rounded
+            ]
+            if not ranged and rule.mode != "disabled":
+                ctx.reporter.note("nothing to clip: the results of these layers are not quantized", rule.layers.span)
+            found.update(dict.fromkeys(ranged, rule))
+        return found
+
+
+def _open_tensors(module: Module) -> list[ir.Value]:
+    """Those whose range neither the script nor their type has fixed."""
+    known, ranges = module.values(), module.plan.ranges
+    fixed = {name for name, span in ranges.items() if span.forced or span.source == "type"}
+    return [known[name] for name in module.plan.placement.ranged() if name not in fixed]
+
+
+def _release_unbounded(module: Module, ctx: Context, tensors: list[ir.Value]) -> bool:
+    """Return to float the layers around tensors that no range can hold."""
+    plan, released = module.plan, []
+    for value in tensors:
+        seen = module.statistics[name_of(value)]
+        if not seen.finite or seen.peak.max() > _LARGEST_VALUE:
+            for layer in (module.layer_of(node) for node in (value.producer(), *consumers(value)) if node):
+                plan.precision[layer] = plan.precision[layer].in_float("calibrate", "its activations are not finite")
+                released.append(layer)
+    if released:
+        message = (
+            f"the float model gives NaN or infinity around {abridge(dict.fromkeys(released))}, which stay in float"
+        )
+        ctx.reporter.warn(message, fix="check the samples' preprocessing")
+    return bool(released)

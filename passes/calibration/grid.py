@@ -1,0 +1,123 @@
+"""The integers that a weight may take, and rounding to the nearest of them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qc.ir.graph import Array, name_of
+from qc.ir.module import Module
+from qc.ir.plan import Activations, QuantizedWeight
+from qc.ir.weighted import Weighted
+
+_HALF_ACCUMULATOR = 2.0**30
+"""The bias and the sum of products may each fill half of an int32."""
+_SMALLEST_SCALE = 1e-25
+_SHRINK = {4: np.linspace(1, 0.3, 15), 8: np.linspace(1, 0.7, 11), 16: np.ones(1)}
+_BLOCK_ELEMENTS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Grid:
+    bits: int
+    pair_limit: int | None = None
+    group_size: int | None = None
+    max_multiplier: int = 1
+    clip: bool = False
+    accumulates: bool = False
+    """The products are summed in an int32."""
+    input_scale: float | None = None
+    """Set if the bias joins them there."""
+
+    @classmethod
+    def of(cls, module: Module, item: Weighted) -> "Grid":
+        precision = module.precision_of(item.node)
+        bits, integer = precision.weight_bits, precision.integer and item.has_kernel
+        grid = cls(bits, clip=bits == 4 if precision.clip_weights is None else precision.clip_weights)
+        # A 4-bit code times at most 8 stays within ±64, so that any pair obeys the rule.
+        largest = 127 if not integer else 8 if bits == 4 else 1
+        if precision.group_size and largest > 1 and precision.group_size < np.prod(item.shape) // item.shape[item.axis]:
+            grid = replace(grid, group_size=precision.group_size, max_multiplier=largest)
+        if not integer:
+            return grid
+        static = precision.activations is Activations.STATIC
+        return replace(
+            grid,
+            pair_limit=module.target.pair_limit if item.paired and bits == 8 else None,
+            accumulates=True,
+            input_scale=module.plan.encoding(name_of(item.input)).scale if static else None,
+        )
+
+    @property
+    def highest(self) -> int:
+        return int(2 ** (self.bits - 1) - 1)
+
+    @property
+    def lowest(self) -> int:
+        return -8 if self.bits == 4 else -self.highest
+
+    def least_scale(self, bias: Array | None) -> Array | float:
+        """Below this, the bias would overflow the accumulator."""
+        if bias is None or self.input_scale is None:
+            return _SMALLEST_SCALE
+        return np.asarray(np.maximum(np.abs(bias) / (self.input_scale * _HALF_ACCUMULATOR), _SMALLEST_SCALE))
+
+    def scales(self, matrix: Array, bias: Array | None, importance: Array | None = None) -> tuple[Array, Array | None]:
+        """A scale for each row, and multipliers for its groups. `importance` weighs the error of each element."""
+        size = self.group_size or matrix.shape[1]
+        pieces = [np.s_[:, start : start + size] for start in range(0, matrix.shape[1], size)]
+        steps = np.stack([self._step(matrix[p], None if importance is None else importance[p]) for p in pieces], axis=1)
+        scale = steps.max(axis=1) / self.max_multiplier
+        if self.accumulates and matrix.shape[1] * 255 * 127 > _HALF_ACCUMULATOR:
+            scale = np.maximum(scale, np.abs(matrix).sum(axis=1) * 255 / _HALF_ACCUMULATOR)
+        scale = np.where(scale > 0, scale, scale.max() or 1.0)
+        if bias is not None and self.input_scale is not None:
+            # Twice what is needed, as the bias may still be corrected.
+            scale = np.maximum(scale, 2 * self.least_scale(bias))
+        scale = np.maximum(scale, _SMALLEST_SCALE).astype(np.float32)
+        if self.group_size is None:
+            return scale, None
+        return scale, np.clip(np.ceil(steps / scale[:, None] - 0.25), 1, self.max_multiplier).astype(np.uint8)
+
+    def steps(self, scale: Array, multipliers: Array | None, columns: int) -> Array:
+        """The real value of one code, broadcastable to the matrix."""
+        if multipliers is None or self.group_size is None:
+            return scale[:, None]
+        return np.asarray(scale[:, None] * multipliers[:, np.arange(columns) // self.group_size])
+
+    def nearest(self, matrix: Array, bias: Array | None) -> QuantizedWeight:
+        scale, multipliers = self.scales(matrix, bias)
+        codes = np.empty(matrix.shape, np.int16 if self.bits == 16 else np.int8)
+        for rows in _row_blocks(matrix):
+            steps = self.steps(scale[rows], None if multipliers is None else multipliers[rows], matrix.shape[1])
+            block = np.rint(matrix[rows] / steps).clip(self.lowest, self.highest)
+            if self.pair_limit:
+                sums = block[:, :-1:2] + block[:, 1::2]
+                excess = sums - sums.clip(-self.pair_limit, self.pair_limit)
+                half = np.trunc(excess / 2)
+                block[:, :-1:2] -= half
+                block[:, 1::2] -= excess - half
+            codes[rows] = block
+        return QuantizedWeight(codes, scale, self.bits, bias, multipliers, self.group_size, self.pair_limit)
+
+    def _step(self, matrix: Array, importance: Array | None) -> Array:
+        step = np.maximum(matrix.max(axis=1) / self.highest, matrix.min(axis=1) / self.lowest)
+        if self.pair_limit and matrix.shape[1] > 1:
+            step = np.maximum(step, np.abs(matrix[:, :-1:2] + matrix[:, 1::2]).max(axis=1) / self.pair_limit)
+        if self.clip:
+            for rows in _row_blocks(matrix):
+                step[rows] = self._least_squares(
+                    matrix[rows], step[rows], None if importance is None else importance[rows]
+                )
+        return np.asarray(step)
+
+    def _least_squares(self, matrix: Array, step: Array, importance: Array | None) -> Array:
+        unit, errors = matrix / np.maximum(step, _SMALLEST_SCALE)[:, None], []
+        for share in _SHRINK[self.bits].astype(np.float32):
+            error = np.square(np.rint(unit / share).clip(self.lowest, self.highest) * share - unit)
+            errors.append((error if importance is None else error * importance).sum(axis=1))
+        return np.asarray(step * _SHRINK[self.bits][np.argmin(errors, axis=0)])
+
+
+def _row_blocks(matrix: Array) -> list[slice]:
+    rows = max(1, _BLOCK_ELEMENTS // matrix.shape[1])
+    return [slice(start, start + rows) for start in range(0, len(matrix), rows)]

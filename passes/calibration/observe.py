@@ -1,0 +1,113 @@
+"""Streams samples through the float graph and summarizes the tensors that are asked for."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+import onnx_ir as ir
+
+from qc.ir.graph import Array, consumers, name_of
+from qc.ir.module import Module
+from qc.ir.ops import responsive_range
+from qc.ir.statistics import Histogram, Statistics
+from qc.ir.weighted import Form, linear
+from qc.passes.context import Context
+from qc.runtime.lowering import lower_float
+from qc.runtime.samples.samples import join
+from qc.runtime.session import RuntimeRefusal, Session
+
+BINS = 4096
+BATCH_BYTES = 512 << 20
+"""A batch is cut down until the observed tensors fit in this."""
+_BLOCK = 1 << 16
+
+
+def gather_statistics(module: Module, ctx: Context, tensors: Sequence[ir.Value]) -> None:
+    """Fill in `module.statistics` for those of the tensors that have none."""
+    missing = [value for value in dict.fromkeys(tensors) if name_of(value) not in module.statistics]
+    sums = [_Sums(_channel_axis(value)) for value in missing]
+    for arrays in _stream(module, ctx, missing, "calibrate"):
+        for each, array in zip(sums, arrays, strict=True):
+            each.add(array)
+    module.statistics.update({name_of(value): each.result() for value, each in zip(missing, sums, strict=True)})
+
+
+def gather_histograms(module: Module, ctx: Context, tensors: Sequence[ir.Value]) -> None:
+    """Fill in `module.histograms`. It takes a second pass, as the bins follow from the extremes."""
+    missing = [value for value in dict.fromkeys(tensors) if name_of(value) not in module.histograms]
+    bounds = [useful_range(module, value) for value in missing]
+    counts, zeros = np.zeros((len(missing), BINS), np.int64), [0] * len(missing)
+    for arrays in _stream(module, ctx, missing, "histograms"):
+        for index, array in enumerate(arrays):
+            zeros[index] += _count(array.reshape(-1), *bounds[index], counts[index])
+    for index, value in enumerate(missing):
+        module.histograms[name_of(value)] = Histogram(*bounds[index], counts[index], zeros[index])
+
+
+def useful_range(module: Module, value: ir.Value) -> tuple[float, float]:
+    """The extremes seen and zero, cut to where the tensor's readers still respond."""
+    seen, (least, most) = module.statistics[name_of(value)], responsive_range(value)
+    return min(max(float(seen.low.min()), least), 0.0), max(min(float(seen.high.max()), most), 0.0)
+
+
+def _channel_axis(value: ir.Value) -> int:
+    return -1 if any((item := linear(node)) and item.form is Form.MATMUL for node in consumers(value)) else 1
+
+
+def _stream(module: Module, ctx: Context, tensors: Sequence[ir.Value], label: str) -> Iterator[list[Array]]:
+    if not tensors:
+        return
+    session, samples = Session(lower_float(module, tensors)), ctx.samples
+    feeds, size, limit = ctx.reporter.track(samples, len(samples), label), 1, ctx.batch_size if samples.batchable else 1
+    while group := list(islice(feeds, size)):
+        try:
+            batch = join(group)
+            results = [session.run(batch)] if batch else None
+        except RuntimeRefusal:
+            if len(group) == 1:
+                raise
+            results, limit = None, 1  # The model declares an open batch that it cannot take.
+        for arrays in results or map(session.run, group):
+            each = sum(array.nbytes for array in arrays) // (len(group) if results else 1)
+            size = max(1, min(limit, BATCH_BYTES // max(each, 1)))
+            yield arrays
+
+
+class _Sums:
+    def __init__(self, axis: int) -> None:
+        self._axis, self._count = axis, 0
+        self._low = self._high = self._squares = np.zeros(1)
+
+    def add(self, array: Array) -> None:
+        if not array.size:
+            return
+        channels = array.shape[self._axis] if array.ndim > 1 else 1
+        if self._count and channels != len(self._low):
+            self._count *= len(self._low)
+            self._low, self._high = self._low.min(keepdims=True), self._high.max(keepdims=True)
+            self._squares, channels = self._squares.sum(keepdims=True), 1
+        if channels == 1 or self._axis == -1:
+            blocks = array.reshape(1, 1, -1) if channels == 1 else array.reshape(-1, channels, 1)
+        else:
+            blocks = array.reshape(len(array), channels, -1)
+        low, high = blocks.min(axis=(0, 2)).astype(np.float64), blocks.max(axis=(0, 2)).astype(np.float64)
+        with np.errstate(all="ignore"):
+            squares = np.einsum("ncs,ncs->nc", blocks, blocks).sum(axis=0, dtype=np.float64)
+        if self._count:
+            low, high, squares = np.minimum(low, self._low), np.maximum(high, self._high), squares + self._squares
+        self._low, self._high, self._squares = low, high, squares
+        self._count += array.size // channels
+
+    def result(self) -> Statistics:
+        return Statistics(self._low, self._high, self._squares / max(self._count, 1))
+
+
+def _count(flat: Array, low: float, high: float, counts: Array) -> int:
+    """Add to `counts`, in blocks that stay in the cache. Returns the number of exact zeros, which it leaves out."""
+    per_unit, origin = np.float32(BINS / max(high - low, 1e-30)), np.float32(low)
+    for start in range(0, flat.size, _BLOCK):
+        position = (flat[start : start + _BLOCK] - origin) * per_unit
+        counts += np.bincount(position.clip(0, BINS - 1, out=position).astype(np.intp), minlength=BINS)
+    zeros = int(np.count_nonzero(flat == 0))
+    counts[int(np.clip(-origin * per_unit, 0, BINS - 1))] -= zeros
+    return zeros

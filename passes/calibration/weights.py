@@ -1,0 +1,61 @@
+"""Clips and rounds weights."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qc.ir.module import Fact, Module
+from qc.ir.plan import FLOAT_BITS, QuantizedWeight
+from qc.ir.weighted import weighted_layers
+from qc.passes.calibration.calibrate import ClipRule
+from qc.passes.calibration.grid import Grid
+from qc.passes.context import Context
+from qc.passes.manager import Pass
+
+
+@dataclass(frozen=True)
+class ClipWeights(Pass):
+    """Apply the script's `weights_clipping` lines. The last line for a layer wins."""
+
+    name = "clip-weights"
+    requires = frozenset({Fact.PRECISION})
+    invalidates = frozenset({Fact.RANGES, Fact.WEIGHTS})
+
+    rules: tuple[ClipRule, ...]
+
+    def run(self, module: Module, ctx: Context) -> None:
+        rules = {layer: rule for rule in self.rules for layer in rule.layers.resolve(module)}
+        for item in weighted_layers(module.graph):
+            layer = module.layer_of(item.node)
+            if (rule := rules.get(layer)) is None:
+                continue
+            if rule.mode in ("manual", "percentile"):
+                low, high = rule.values if rule.mode == "manual" else np.percentile(item.weight, rule.values)
+                item.set_weight(module, item.weight.clip(low, high))
+            by_error = None if rule.mode == "mmse_if4b" else rule.mode == "mmse"
+            module.plan.precision[layer] = replace(module.plan.precision[layer], clip_weights=by_error)
+
+
+@dataclass(frozen=True)
+class RoundWeights(Pass):
+    """Round each weight to its nearest code, unless the plan has codes for it that still hold."""
+
+    name = "round-weights"
+    requires = frozenset({Fact.RANGES})
+    provides = frozenset({Fact.WEIGHTS})
+
+    def run(self, module: Module, ctx: Context) -> None:
+        weights = module.plan.weights
+        for item in weighted_layers(module.graph):
+            if module.precision_of(item.node).weight_bits == FLOAT_BITS:
+                weights.pop(item.key, None)
+                continue
+            grid = Grid.of(module, item)
+            if item.key not in weights or not _holds(weights[item.key], grid):
+                weights[item.key] = grid.nearest(item.matrix(), item.bias)
+
+
+def _holds(weight: QuantizedWeight, grid: Grid) -> bool:
+    same_grid = (weight.bits, weight.group_size, weight.pair_limit) == (grid.bits, grid.group_size, grid.pair_limit)
+    fits = weight.multipliers is None or weight.multipliers.max() <= grid.max_multiplier
+    return bool(same_grid and fits and np.all(weight.scale >= grid.least_scale(weight.bias)))

@@ -1,0 +1,1 @@
+"""Rewrites that leave the float result as it is."""

@@ -1,0 +1,116 @@
+"""Computes at compile time what does not depend on the inputs."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from qc.ir.builder import Builder
+from qc.ir.graph import (
+    Array,
+    attribute,
+    bodies,
+    constant,
+    data_input,
+    dims,
+    is_constant,
+    name_of,
+    op_of,
+    prune,
+    remove,
+)
+from qc.ir.module import Module
+from qc.ir.ops import spec
+from qc.ir.shapes import INLINE_ELEMENTS, infer_shapes
+from qc.passes.context import Context
+from qc.passes.manager import Pass
+from qc.runtime.program import Program
+from qc.runtime.session import RuntimeRefusal, Session
+
+MAX_GROWTH = 4096
+"""A folded result may have this many elements more than its inputs, so that a small file stays small."""
+_MAX_ROUNDS = 16
+_NARROW_TYPES = (ir.DataType.INT4, ir.DataType.UINT4, ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16)
+
+
+@dataclass(frozen=True)
+class FoldConstants(Pass):
+    """Replace nodes whose inputs are all known, fixed shapes included, by constants."""
+
+    name = "fold-constants"
+
+    def run(self, module: Module, ctx: Context) -> None:
+        for _ in range(_MAX_ROUNDS):
+            folded = [_fold(module, node) for node in list(module.graph.all_nodes())]
+            if not any(folded):
+                break
+            prune(module.graph)
+            infer_shapes(module.model)
+
+
+def _fold(module: Module, node: ir.Node) -> bool:
+    if node.graph is None or any(value.is_graph_output() for value in node.outputs):
+        return False
+    if op_of(node) == "Identity" and is_constant(node.inputs[0]):
+        node.outputs[0].replace_all_uses_with(data_input(node))
+    else:
+        results = _shape(node) if op_of(node) in ("Shape", "Size") else _evaluate(module, node)
+        if results is None:
+            return False
+        for value, array in zip(node.outputs, results, strict=True):
+            value.replace_all_uses_with(Builder(module, node).constant(array))
+    remove(node)
+    return True
+
+
+def _shape(node: ir.Node) -> list[Array] | None:
+    shape = dims(data_input(node))
+    sizes = None if shape is None else shape[attribute(node, "start", 0) : attribute(node, "end")]
+    if sizes is None or None in sizes:
+        return None
+    array = np.array(sizes, np.int64)
+    return [array if op_of(node) == "Shape" else np.array(array.prod())]
+
+
+def _evaluate(module: Module, node: ir.Node) -> list[Array] | None:
+    inputs = list(dict.fromkeys(value for value in node.inputs if value is not None))
+    if not inputs or not all(map(is_constant, inputs)) or not all(value.name for value in node.outputs):
+        return None
+    if node.domain or bodies(node) or spec(node).random or spec(node).quantized:
+        return None
+    arrays = {name_of(value): np.asarray(constant(value)) for value in inputs}
+    if any(value.dtype in _NARROW_TYPES and arrays[name_of(value)].size > INLINE_ELEMENTS for value in inputs):
+        return None  # Weights that are stored in few bits stay so.
+    if op_of(node) == "Transpose":
+        return [arrays[name_of(inputs[0])].transpose(attribute(node, "perm"))]
+    large = {name: np.asarray(array, order="C") for name, array in arrays.items() if array.size > INLINE_ELEMENTS}
+    graph = onnx.helper.make_graph(
+        [ir.serde.serialize_node(node)],
+        "fold",
+        [ir.serde.serialize_value(value) for value in inputs if value.name in large],
+        [onnx.ValueInfoProto(name=name_of(value)) for value in node.outputs],
+        [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items() if name not in large],
+    )
+    proto = onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", module.opset)])
+    size = _result_size(proto)
+    if size is None or size > MAX_GROWTH + sum(array.size for array in arrays.values()):
+        return None
+    try:
+        results = Session(Program(proto), 1, optimize=False).run(large)
+    except RuntimeRefusal:
+        return None
+    return results if all(isinstance(r, np.ndarray) and r.dtype.kind in "biuf" for r in results) else None
+
+
+def _result_size(proto: onnx.ModelProto) -> int | None:
+    """The number of elements that would come out, known before any memory is spent on them."""
+    try:
+        outputs = onnx.shape_inference.infer_shapes(proto).graph.output
+    except (onnx.shape_inference.InferenceError, ValueError, RuntimeError):
+        return None
+    types = [output.type.tensor_type for output in outputs]
+    if not all(t.HasField("shape") and all(d.HasField("dim_value") for d in t.shape.dim) for t in types):
+        return None
+    return sum(math.prod(d.dim_value for d in t.shape.dim) for t in types)

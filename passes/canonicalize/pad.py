@@ -1,0 +1,39 @@
+"""Folds a Pad into the convolution that follows it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qc.ir.graph import Array, attribute, constant, op_of, operand, prune, scalar
+from qc.ir.module import Module
+from qc.passes.context import Context
+from qc.passes.manager import Pass
+
+
+@dataclass(frozen=True)
+class FoldPad(Pass):
+    """Move zero padding of the spatial axes into a Conv's own `pads`."""
+
+    name = "fold-pad"
+
+    def run(self, module: Module, ctx: Context) -> None:
+        for node in module.graph.all_nodes():
+            if op_of(node) != "Conv" or attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+                continue
+            while node.inputs[0] and (pad := node.inputs[0].producer()) and (extra := _spatial_zeros(pad)) is not None:
+                node.attributes.pop("auto_pad", None)
+                node.attributes["pads"] = ir.AttrInt64s("pads", (extra + attribute(node, "pads", 0)).tolist())
+                node.replace_input_with(0, pad.inputs[0])
+                module.inherit(node, pad)
+        prune(module.graph)
+
+
+def _spatial_zeros(node: ir.Node) -> Array | None:
+    if op_of(node) != "Pad" or attribute(node, "mode", "constant") != "constant" or operand(node, 3) is not None:
+        return None
+    pads = constant(node.inputs[1])
+    if pads is None or (operand(node, 2) is not None and scalar(operand(node, 2)) != 0):
+        return None
+    sides = pads.reshape(2, -1)
+    return None if sides[:, :2].any() or (sides < 0).any() else np.asarray(sides[:, 2:].ravel())

@@ -1,0 +1,142 @@
+"""Puts back together the ops that exporters spell out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qc.ir.builder import Builder
+from qc.ir.graph import (
+    ancestors,
+    attribute,
+    constant,
+    data_input,
+    op_of,
+    operand,
+    prune,
+    rank,
+    scalar,
+    sole_consumer,
+)
+from qc.ir.module import Module
+from qc.ir.ops import clamp_bounds
+from qc.ir.shapes import infer_shapes
+from qc.passes.context import Context
+from qc.passes.manager import Pass
+
+_HARD_SWISH_OPSET, _LAYER_NORM_OPSET = 14, 17
+
+
+@dataclass(frozen=True)
+class FusePatterns(Pass):
+    """Recognize LayerNormalization and HardSwish. GELU stays as it is spelled, for ONNX Runtime to fuse."""
+
+    name = "fuse-patterns"
+
+    def run(self, module: Module, ctx: Context) -> None:
+        for node in list(module.graph.all_nodes()):
+            if op_of(node) not in ("Mul", "Div") or node.outputs[0].dtype != ir.DataType.FLOAT:
+                continue
+            if module.opset >= _HARD_SWISH_OPSET and (source := _hard_swish_input(node)):
+                _replace(module, node, source, Builder(module, node).op("HardSwish", source))
+            elif module.opset >= _LAYER_NORM_OPSET:
+                _fuse_layer_norm(module, node)
+        prune(module.graph)
+        infer_shapes(module.model)
+
+
+def _replace(module: Module, last: ir.Node, source: ir.Value, result: ir.Value) -> None:
+    heir = result.producer()
+    assert heir is not None
+    for node in sorted(ancestors(last.outputs, [source]), key=lambda node: node.name or ""):
+        module.inherit(heir, node)
+    result.type, result.shape = last.outputs[0].type, last.outputs[0].shape
+    last.outputs[0].replace_all_uses_with(result)
+
+
+def _made_by(value: ir.Value | None, op: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if op_of(node) == op else None
+
+
+def _is_number(node: ir.Node, number: float) -> bool:
+    """Whether the second operand is this number, and does not add axes by broadcasting."""
+    found, addend = scalar(node.inputs[1]), data_input(node, 1)
+    return (
+        found is not None
+        and abs(found - number) <= 1e-6 * number
+        and (rank(addend) or 0) <= (rank(data_input(node)) or 1)
+    )
+
+
+def _sixth_of(value: ir.Value | None) -> ir.Value | None:
+    for op, number in (("Div", 6.0), ("Mul", 1 / 6)):
+        if (node := _made_by(value, op)) and _is_number(node, number):
+            return node.inputs[0]
+    return None
+
+
+def _is_gate(value: ir.Value | None, source: ir.Value | None, *, divided: bool) -> bool:
+    """Whether `value` is clip(source + 3, 0, 6), over 6 if `divided`."""
+    if divided and (node := _made_by(value, "HardSigmoid")):
+        slope, offset = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
+        return node.inputs[0] is source and abs(slope - 1 / 6) < 1e-6 and offset == 0.5
+    clip = _made_by(_sixth_of(value) if divided else value, "Clip")
+    add = _made_by(clip.inputs[0], "Add") if clip and clamp_bounds(clip) == (0, 6) else None
+    return add is not None and add.inputs[0] is source and _is_number(add, 3)
+
+
+def _hard_swish_input(node: ir.Node) -> ir.Value | None:
+    for product, divided in ((node, True), (_made_by(_sixth_of(node.outputs[0]), "Mul"), False)):
+        if product is not None and op_of(product) == "Mul":
+            for source, gate in (product.inputs, product.inputs[::-1]):
+                if _is_gate(gate, source, divided=divided):
+                    return source
+    return None
+
+
+def _mean_of(value: ir.Value | None) -> ir.Value | None:
+    """The tensor of which `value` is the mean over the last axis."""
+    node = _made_by(value, "ReduceMean")
+    if node is None or not attribute(node, "keepdims", 1):
+        return None
+    axes = attribute(node, "axes", constant(operand(node, 1)))
+    last = (rank(data_input(node)) or 0) - 1
+    return node.inputs[0] if axes is not None and list(axes) in ([-1], [last]) else None
+
+
+def _centered(value: ir.Value | None) -> ir.Value | None:
+    node = _made_by(value, "Sub")
+    return node.inputs[0] if node and _mean_of(node.inputs[1]) is node.inputs[0] else None
+
+
+def _squared(value: ir.Value | None) -> ir.Value | None:
+    if (power := _made_by(value, "Pow")) and _is_number(power, 2):
+        return power.inputs[0]
+    product = _made_by(value, "Mul")
+    return product.inputs[0] if product and product.inputs[0] is product.inputs[1] else None
+
+
+def _fuse_layer_norm(module: Module, divide: ir.Node) -> None:
+    root = _made_by(divide.inputs[1], "Sqrt") if op_of(divide) == "Div" else None
+    add = _made_by(root.inputs[0], "Add") if root else None
+    source = _centered(divide.inputs[0])
+    if add is None or source is None or (epsilon := scalar(add.inputs[1])) is None:
+        return
+    if _centered(_squared(_mean_of(add.inputs[0]))) is not source:
+        return
+    last, parameters = divide, []
+    for op in ("Mul", "Add"):
+        node = sole_consumer(last.outputs[0])
+        vector = constant(node.inputs[1]) if node and op_of(node) == op else None
+        if node is None or vector is None or vector.ndim != 1 or vector.size == 1:
+            break
+        last = node
+        parameters.append(np.asarray(vector))
+    if parameters:
+        _replace(
+            module,
+            last,
+            source,
+            Builder(module, last).op("LayerNormalization", source, *parameters, axis=-1, epsilon=epsilon),
+        )

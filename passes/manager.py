@@ -1,0 +1,47 @@
+"""Runs passes: checks their needs, times them, verifies and dumps the result."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import ClassVar
+
+from qc.ir.dump import dump
+from qc.ir.module import Fact, Module
+from qc.ir.verify import verify
+from qc.passes.context import Context
+from qc.runtime.files import write_text
+
+
+class Pass(ABC):
+    """A pass is a frozen dataclass whose fields are its options."""
+
+    name: ClassVar[str]
+    requires: ClassVar[frozenset[Fact]] = frozenset()
+    provides: ClassVar[frozenset[Fact]] = frozenset()
+    invalidates: ClassVar[frozenset[Fact]] = frozenset()
+
+    @abstractmethod
+    def run(self, module: Module, ctx: Context) -> None: ...
+
+
+def apply(steps: Iterable[Pass], module: Module, ctx: Context) -> None:
+    """Run passes as part of another one, which is verified and timed as a whole."""
+    for step in steps:
+        module.require(step.requires, by=step.name)
+        module.facts -= step.invalidates
+        step.run(module, ctx)
+        module.facts |= step.provides
+
+
+def run_passes(steps: Iterable[Pass], module: Module, ctx: Context) -> None:
+    for step in steps:
+        start = time.perf_counter()
+        apply([step], module, ctx)
+        finish_stage(step.name, module, ctx, time.perf_counter() - start)
+
+
+def finish_stage(name: str, module: Module, ctx: Context, seconds: float) -> None:
+    if ctx.dump_folder:
+        write_text(ctx.dump_folder / f"{len(ctx.timings):02}-{name}.txt", dump(module))
+    ctx.timings.append((name, seconds))
+    verify(module, after=name)

@@ -1,0 +1,1 @@
+"""Changes to what the model takes and gives, as a script asks for them."""

@@ -1,0 +1,174 @@
+"""Changes what comes out of the network."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from qc.ir.builder import Builder
+from qc.ir.errors import InputError, Span, abridge
+from qc.ir.graph import attribute, data_input, name_of, op_of, prune, rank
+from qc.ir.inputs import Rescale
+from qc.ir.module import Fact, Module
+from qc.ir.ops import spec
+from qc.ir.preprocess import resize
+from qc.ir.selector import Selector
+from qc.ir.shapes import infer_shapes
+from qc.ir.weighted import weights_of
+from qc.passes.context import Context
+from qc.passes.manager import Pass
+from qc.passes.modify.layers import add_layer
+
+ACTIVATIONS = {
+    "linear": None,
+    "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "relu": "Relu",
+    "relu6": "Clip",
+    "exp": "Exp",
+    "softplus": "Softplus",
+}
+_NHWC_TO_NCHW_AXIS = (0, 2, 3, 1)
+
+
+@dataclass(frozen=True)
+class ChangeOutputActivation(Pass):
+    """Replace the activation of the layers that make the outputs."""
+
+    name = "change-output-activation"
+    requires = frozenset({Fact.LAYERS})
+
+    layers: Selector | None
+    activation: str
+
+    def run(self, module: Module, ctx: Context) -> None:
+        nodes = module.nodes_by_layer()
+        for exit_node in _exits(module, self.layers):
+            chain = _chain(exit_node)
+            reader, result = chain[-1], data_input(chain[-1])
+            maker = result.producer()
+            layer = module.layer_of(maker or reader)
+            members = nodes[layer] if maker else []
+            if members and spec(members[0]).kind in ("activation", "softmax"):
+                result = data_input(members[0])
+            elif members and result is members[-1].outputs[0]:
+                weights = weights_of(members[0])
+                result = weights[0].output if weights else members[0].outputs[0]
+            if op := ACTIVATIONS[self.activation]:
+                result = Builder(module, reader, layer).op(op, result, *((0.0, 6.0) if op == "Clip" else ()))
+            reader.replace_input_with(0, result)
+            _mark_changed(module, exit_node, reshaped=False)
+        prune(module.graph)
+        infer_shapes(module.model)
+
+
+@dataclass(frozen=True)
+class AppendLogits(Pass):
+    """Append a softmax or an argmax. The axis counts as in NHWC, so -1 is the channels."""
+
+    name = "append-logits"
+    requires = frozenset({Fact.LAYERS})
+
+    layers: Selector | None
+    function: str
+    axis: int = -1
+    names: tuple[str, ...] = ()
+    span: Span | None = None
+
+    def run(self, module: Module, ctx: Context) -> None:
+        for index, exit_node in enumerate(_exits(module, self.layers)):
+            value, axis = data_input(exit_node), self.axis
+            dimensions = rank(value) or 2
+            if not -dimensions <= axis < dimensions:
+                raise InputError(f"axis {axis} is outside an output with {dimensions} axes", self.span)
+            if dimensions == 4 and not _is_nhwc(value):
+                axis = _NHWC_TO_NCHW_AXIS[axis]
+            layer = add_layer(module, self.function, "".join(self.names[index : index + 1]), self.span)
+            builder = Builder(module, exit_node, layer)
+            if self.function == "softmax":
+                exit_node.replace_input_with(0, builder.op("Softmax", value, axis=axis))
+            else:
+                exit_node.replace_input_with(0, builder.op("ArgMax", value, axis=axis, keepdims=0))
+                exit_node.outputs[0].type = ir.TensorType(ir.DataType.INT64)
+            _mark_changed(module, exit_node, reshaped=self.function == "argmax")
+        infer_shapes(module.model)
+
+
+@dataclass(frozen=True)
+class ResizeOutput(Pass):
+    """Scale image outputs to a new size."""
+
+    name = "resize-output"
+    requires = frozenset({Fact.LAYERS})
+
+    layers: Selector
+    step: Rescale
+    names: tuple[str, ...] = ()
+
+    def run(self, module: Module, ctx: Context) -> None:
+        for index, exit_node in enumerate(_exits(module, self.layers)):
+            image, span = data_input(exit_node), self.layers.span
+            if rank(image) != 4 or image.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+                raise InputError(f"output '{exit_node.outputs[0].name}' is no image, and cannot be resized", span)
+            builder = Builder(
+                module, exit_node, add_layer(module, "resize", "".join(self.names[index : index + 1]), span)
+            )
+            nhwc, size = _is_nhwc(image), [self.step.height, self.step.width]
+            image = resize(
+                builder, builder.op("Transpose", image, perm=[0, 3, 1, 2]) if nhwc else image, *size, self.step
+            )
+            shape = list(data_input(exit_node).shape or ())
+            exit_node.replace_input_with(0, builder.op("Transpose", image, perm=[0, 2, 3, 1]) if nhwc else image)
+            _mark_changed(module, exit_node, reshaped=True)
+            exit_node.outputs[0].shape = ir.Shape([shape[0], *size, shape[3]] if nhwc else [*shape[:2], *size])
+        infer_shapes(module.model)
+
+
+def _exits(module: Module, layers: Selector | None) -> list[ir.Node]:
+    """The Identity of each output that the layers make, or are."""
+    exits = [node for value in module.graph.outputs if (node := value.producer())]
+    if layers is None:
+        return exits
+    owners = {node: _owners(module, node) for node in exits}
+    names = layers.resolve(module)
+    for name in names:
+        if not any(name in found for found in owners.values()):
+            makers = abridge(found[-1] for found in owners.values())
+            raise InputError(
+                f"{name} makes no output; these do: {makers}", layers.span, "cut the model there with --end-node-names"
+            )
+    return [node for node in exits if not set(names).isdisjoint(owners[node])]
+
+
+def _owners(module: Module, exit_node: ir.Node) -> list[str]:
+    """The output layer, and the layers before it up to the first that the model itself computes with."""
+    found, node = [], None
+    for node in _chain(exit_node):
+        found.append(module.layer_of(node))
+    while node and (node := data_input(node).producer()):
+        found.append(module.layer_of(node))
+        if not module.layers[found[-1]].scripted:
+            break
+    return found
+
+
+def _chain(exit_node: ir.Node) -> list[ir.Node]:
+    """The Identity, and the casts and reshapes that lead to it alone."""
+    chain = [exit_node]
+    while (node := data_input(chain[-1]).producer()) and len(node.outputs[0].uses()) == 1:
+        if op_of(node) not in ("Cast", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"):
+            break
+        chain.append(node)
+    return chain
+
+
+def _is_nhwc(value: ir.Value) -> bool:
+    node = value.producer()
+    if node is not None and (spec(node).elementwise or op_of(node) in ("Softmax", "Cast")):
+        return _is_nhwc(data_input(node))
+    return node is not None and op_of(node) == "Transpose" and list(attribute(node, "perm", ())) == [0, 2, 3, 1]
+
+
+def _mark_changed(module: Module, exit_node: ir.Node, *, reshaped: bool) -> None:
+    module.changed_outputs = tuple(dict.fromkeys((*module.changed_outputs, name_of(exit_node.outputs[0]))))
+    if reshaped:
+        exit_node.outputs[0].shape = None

@@ -1,0 +1,1 @@
+"""Decides the bit widths of layers, and from them which tensors are integer."""

@@ -1,0 +1,178 @@
+"""Gives each layer its default precision, and applies the script's `quantization_param` lines."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from qc.ir.errors import InputError, abridge
+from qc.ir.graph import consumers, is_constant, name_of, op_of
+from qc.ir.module import INPUT_LAYER, OUTPUT_LAYER, Fact, Module
+from qc.ir.ops import spec
+from qc.ir.plan import FLOAT, FLOAT_BITS, Activations, Precision, Range
+from qc.ir.selector import Selector
+from qc.ir.weighted import Form, Weighted, weighted_layers, weights_of
+from qc.passes.context import Context
+from qc.passes.manager import Pass
+
+NO_SAMPLES = "no samples to take activation ranges from"
+
+
+@dataclass(frozen=True)
+class PrecisionRule:
+    """One `quantization_param` line. What it leaves at None stays as it was."""
+
+    layers: Selector
+    bits: tuple[int, int, int] | None = None
+    """Of the input, the weights and the output."""
+    activations: Activations | None = None
+    group_size: int | None = None
+    range_out: tuple[float, float] | None = None
+    range_in: tuple[float, float] | None = None
+    range_index: int | None = None
+
+    @property
+    def source(self) -> str:
+        return self.layers.span.source if self.layers.span else "script"
+
+
+@dataclass(frozen=True)
+class AssignPrecision(Pass):
+    """8 bits by default; then the rules in order, so that later lines win."""
+
+    name = "assign-precision"
+    requires = frozenset({Fact.LAYERS})
+    provides = frozenset({Fact.PRECISION})
+    invalidates = frozenset({Fact.PLACEMENT, Fact.RANGES, Fact.WEIGHTS})
+
+    rules: tuple[PrecisionRule, ...] = ()
+
+    def run(self, module: Module, ctx: Context) -> None:
+        items = {module.layer_of(item.node): item for item in weighted_layers(module.graph)}
+        plan = module.plan.precision = dict.fromkeys(module.layers, Precision())
+        plan.update({name: self._default(item, ctx) for name, item in items.items()})
+        if any(spec(node).quantized for node in module.graph.all_nodes()):
+            ctx.reporter.warn(
+                "the model is quantized already: its scales are kept, and what it leaves in float stays so",
+                fix="compile the float model for the best result",
+            )
+            plan.update(dict.fromkeys(plan, replace(FLOAT, reason="left so by an earlier quantizer", pinned=True)))
+        for rule in self.rules:
+            names = rule.layers.resolve(module)
+            for name in names:
+                plan[name] = _ruled(plan[name], rule)
+            _force_ranges(module, ctx, rule, names)
+            spatial = [name for name in names if name in items and items[name].form is Form.CONV]
+            if spatial and rule.activations not in (None, Activations.STATIC):
+                ctx.reporter.warn(
+                    f"convolutions have only static kernels, so these stay static: {abridge(spatial)}", rule.layers.span
+                )
+        _widen_ends(module)
+        for name, item in items.items():
+            plan[name] = _feasible(module, ctx, item, plan[name])
+        _note_unheeded(module, ctx, items)
+
+    def _default(self, item: Weighted, ctx: Context) -> Precision:
+        """One static range suits a dense layer on pooled features, but not one on tokens."""
+        by_token = item.form is Form.MATMUL or (item.form is Form.GEMM and ctx.fit is None)
+        return Precision(activations=Activations.PER_TOKEN if by_token else Activations.STATIC)
+
+
+def _ruled(precision: Precision, rule: PrecisionRule) -> Precision:
+    if rule.bits:
+        inputs, weights, outputs = rule.bits
+        reason = (
+            "the script asks for float" if weights == FLOAT_BITS else "no 16-bit kernels" if 16 in rule.bits[:2] else ""
+        )
+        precision = replace(precision, input_bits=inputs, weight_bits=weights, output_bits=outputs)
+        precision = replace(precision, source=rule.source, reason=reason, pinned=True)
+    if activations := rule.activations or (Activations.STATIC if rule.range_in else None):
+        precision = replace(precision, activations=activations, source=rule.source, pinned_activations=True)
+    return replace(precision, group_size=rule.group_size) if rule.group_size else precision
+
+
+def _force_ranges(module: Module, ctx: Context, rule: PrecisionRule, names: list[str]) -> None:
+    forced: list[tuple[ir.Value, tuple[float, float]]] = []
+    if rule.range_out:
+        forced += [(value, rule.range_out) for value in module.results_of(names).values()]
+    if rule.range_in:
+        nodes = module.nodes_by_layer()
+        for name in filter(nodes.get, names):
+            inputs = [value for value in nodes[name][0].inputs if value is not None and not is_constant(value)]
+            if rule.range_index is not None and rule.range_index >= len(inputs):
+                message = f"force_range_index is {rule.range_index}, but {name} has {len(inputs)} input(s)"
+                raise InputError(message, rule.layers.span, "inputs count from 0")
+            forced += [
+                (value, rule.range_in) for index, value in enumerate(inputs) if rule.range_index in (None, index)
+            ]
+    usable = [
+        (value, span) for value, span in forced if value.dtype == ir.DataType.FLOAT and value.graph is module.graph
+    ]
+    if (rule.range_in or rule.range_out) and not usable:
+        ctx.reporter.warn(
+            "the forced range has no effect: no float tensor of the main graph is left there", rule.layers.span
+        )
+    module.plan.ranges.update({name_of(value): Range(*span, rule.source, forced=True) for value, span in usable})
+
+
+def _widen_ends(module: Module) -> None:
+    """More than 8 bits on an input or output layer are asked of the layers with weights next to it."""
+    plan, nodes = module.plan.precision, module.nodes_by_layer()
+    inputs = {name_of(value): value for value in module.graph.inputs}
+    for name, layer in module.layers.items():
+        asked = plan[name]
+        if layer.kind not in (INPUT_LAYER, OUTPUT_LAYER) or asked.output_bits == 8 or not asked.pinned:
+            continue
+        forward = layer.kind == INPUT_LAYER
+        pending, seen = consumers(inputs[layer.tensor]) if forward else list(nodes[name]), set()
+        while pending:
+            node = pending.pop()
+            owner, weighted = module.layer_of(node), bool(weights_of(node))
+            if node in seen or op_of(node) == "Shape":
+                continue
+            seen.add(node)
+            if not plan[owner].pinned and weighted and forward:
+                plan[owner] = replace(
+                    plan[owner],
+                    input_bits=asked.output_bits,
+                    source=asked.source,
+                    reason="its input has more than 8 bits",
+                )
+            elif not plan[owner].pinned and not forward:
+                plan[owner] = replace(plan[owner], output_bits=FLOAT_BITS, source=asked.source)
+            if not weighted and (forward or module.layers[owner].kind != "ew_add"):
+                pending += node.successors() if forward else node.predecessors()
+
+
+def _feasible(module: Module, ctx: Context, item: Weighted, precision: Precision) -> Precision:
+    """The nearest precision that the target can run."""
+    if precision.weight_bits == FLOAT_BITS:
+        return precision
+    if module.layers[module.layer_of(item.node)].scripted:
+        return replace(FLOAT, reason="it converts the input")
+    if not np.isfinite([item.weight.min(), item.weight.max()]).all() or not np.isfinite(
+        np.sum(0 if item.bias is None else item.bias)
+    ):
+        return replace(FLOAT, reason="its weights hold NaN or infinity")
+    if item.form is Form.TABLE:
+        return precision.in_float(precision.source, "a table is looked up, not multiplied")
+    if item.node.graph is not module.graph:
+        return precision.in_float(precision.source, "it is inside an If, Loop or Scan")
+    if not item.has_kernel:
+        form = "" if item.form is Form.DECONV or spec(item.node).kind != "matmul" else "this form of "
+        return precision.in_float(precision.source, f"no integer kernel for {form}{item.node.op_type}")
+    if item.form is Form.CONV:
+        precision = replace(precision, activations=Activations.STATIC)
+    if ctx.fit is None and (precision.activations is Activations.STATIC or not precision.integer):
+        if item.form is not Form.CONV and precision.integer and name_of(item.input) in module.plan.ranges:
+            return replace(precision, output_bits=FLOAT_BITS)
+        return precision.in_float(precision.source, precision.reason or NO_SAMPLES)
+    return precision if ctx.fit is not None else replace(precision, output_bits=FLOAT_BITS)
+
+
+def _note_unheeded(module: Module, ctx: Context, items: dict[str, Weighted]) -> None:
+    plan = module.plan.precision
+    if names := [n for n in items if plan[n].group_size and plan[n].integer and plan[n].weight_bits == 8]:
+        ctx.reporter.note(
+            f"weight_group_size has no effect on {abridge(names)}: 8-bit kernels take one scale a channel"
+        )

@@ -1,0 +1,71 @@
+"""Picks layers for 4-bit or 16-bit weights until they hold a given share of the parameters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from qc.ir.module import Fact, Module
+from qc.ir.plan import FLOAT_BITS
+from qc.ir.weighted import weighted_layers
+from qc.passes.context import Context
+from qc.passes.manager import Pass
+
+
+def take_until(order: Sequence[str], sizes: Mapping[str, int], ratio: float, held: int = 0) -> list[str]:
+    """The first layers of `order` with which the share of all `sizes` reaches `ratio`. `held` count already."""
+    chosen, goal = [], ratio * sum(sizes.values())
+    for name in order:
+        if held >= goal:
+            break
+        chosen.append(name)
+        held += sizes[name]
+    return chosen
+
+
+def largest_first(sizes: Mapping[str, int]) -> list[str]:
+    """Ties keep their order."""
+    return sorted(sizes, key=lambda name: -sizes[name])
+
+
+@dataclass(frozen=True)
+class Compress(Pass):
+    """Assign by size, largest first. Layers that the script has set are kept, and count toward the share."""
+
+    name = "compress"
+    requires = frozenset({Fact.PRECISION})
+    invalidates = frozenset({Fact.PLACEMENT, Fact.RANGES, Fact.WEIGHTS})
+
+    bits: int
+    ratio: float
+
+    def run(self, module: Module, ctx: Context) -> None:
+        self.assign(module, ctx, largest_first(parameter_counts(module)))
+
+    def assign(self, module: Module, ctx: Context, order: Sequence[str]) -> None:
+        plan, sizes = module.plan.precision, parameter_counts(module)
+        held = sum(size for name, size in sizes.items() if plan[name].weight_bits == self.bits)
+        free = [name for name in order if not plan[name].pinned and plan[name].weight_bits == 8]
+        chosen = take_until(free, sizes, self.ratio, held)
+        source, total, lines = f"auto_{self.bits}bit_weights_ratio", max(sum(sizes.values()), 1), []
+        for name in chosen:
+            plan[name] = replace(plan[name], weight_bits=self.bits, source=source, pinned=True)
+            if self.bits == 16 and plan[name].input_bits != FLOAT_BITS:
+                activations = 16 if ctx.fit is not None else FLOAT_BITS
+                plan[name] = replace(
+                    plan[name], input_bits=activations, output_bits=activations, reason="no 16-bit kernels"
+                )
+            held += sizes[name]
+            lines.append(f"  {name}: {sizes[name]:,} parameters, ratio {held / total:.3f}")
+        ctx.reporter.note(
+            "\n".join([f"{self.bits}-bit weights reach a ratio of {held / total:.2f} (asked: {self.ratio:g})", *lines])
+        )
+        if held < self.ratio * total:
+            ctx.reporter.warn(f"{source} cannot reach {self.ratio:g}: the other layers have their precision set")
+
+
+def parameter_counts(module: Module) -> dict[str, int]:
+    """Weights and biases of each layer that has any, in layer order."""
+    sizes: dict[str, int] = {}
+    for item in weighted_layers(module.graph):
+        layer = module.layer_of(item.node)
+        sizes[layer] = sizes.get(layer, 0) + item.parameters
+    return {name: sizes[name] for name, layer in module.layers.items() if name in sizes and not layer.scripted}

@@ -1,0 +1,206 @@
+"""Works out from the layers' precisions which tensors and ops are integer."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qc.ir.graph import (
+    attribute,
+    constant,
+    data_input,
+    dims,
+    is_constant,
+    name_of,
+    op_of,
+    operand,
+    rank,
+    reads,
+    scalar,
+    sole_consumer,
+)
+from qc.ir.module import Fact, Module
+from qc.ir.ops import clamp_bounds, moves
+from qc.ir.plan import Activations, Placement, Range, Slot
+from qc.ir.weighted import Form, Weighted, linear
+from qc.passes.context import Context
+from qc.passes.manager import Pass
+
+_LARGEST_ADDEND = 1000.0
+"""A larger constant is a mask, which 8 bits cannot hold beside real values."""
+_SMALL_SHARE = 1 / 16
+_OPEN_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Place(Pass):
+    """An op without weights is integer where its inputs are codes anyway and an integer layer waits for its result.
+
+    That leaves decode heads, masks and the residual streams of transformers in float. A layer that no other
+    follows gives its accumulator as float, so outputs keep their resolution.
+    """
+
+    name = "place"
+    requires = frozenset({Fact.PRECISION})
+    provides = frozenset({Fact.PLACEMENT})
+    invalidates = frozenset({Fact.RANGES, Fact.WEIGHTS})
+
+    def run(self, module: Module, ctx: Context) -> None:
+        module.plan.placement = _Placer(module).place()
+
+
+class _Placer:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.layers = {node: item for node in module.graph if (item := linear(node))}
+        self.forced = {name for name, span in module.plan.ranges.items() if span.forced}
+        self.needed: set[ir.Value] = set()
+        """Read by an integer layer."""
+        self.wanted: set[ir.Value] = set()
+        """Leads to an integer layer through ops that could be integer."""
+        self.inner: set[ir.Value] = set()
+        """Leads to a layer that is content with 8 bits."""
+        self.available: set[ir.Value] = set()
+        """Made as codes."""
+        self.slots: dict[str, Slot] = {}
+        self.coded: set[ir.Node] = set()
+        self.rounded: dict[str, int] = {}
+
+    def place(self) -> Placement:
+        for node in reversed(self.module.graph):
+            self._look_ahead(node)
+        for node in self.module.graph:
+            if node in self.layers:
+                self._place_layer(self.layers[node])
+            elif node not in self.coded:
+                self._place_op(node)
+        for node in reversed(self.module.graph):
+            if node in self.coded and op_of(node) == "Concat":
+                self._share_with_concat(node)
+        for name in sorted(self.forced - self.slots.keys()):
+            self.rounded.setdefault(name, 8)
+        return Placement(self.slots, frozenset(map(name_of, self.coded)), self.rounded)
+
+    def _look_ahead(self, node: ir.Node) -> None:
+        if item := self.layers.get(node):
+            if self.module.precision_of(node).input_bits != 16:
+                self.inner.add(item.input)
+            if self._is_static(item):
+                self.needed.add(item.input)
+                self.wanted.add(item.input)
+            return
+        if op_of(node) not in ("Shape", "Size") and not self.inner.isdisjoint(node.outputs):
+            self.inner.update(reads(node))
+        # Averaging is cheap in float, and so no reason to round what comes before it.
+        if not self.wanted.isdisjoint(node.outputs) and op_of(node) != "GlobalAveragePool" and self._allowed(node):
+            if self._following_factor(node):
+                self.wanted.add(data_input(node))
+            elif self._computes_on_codes(node):
+                self.wanted.update(reads(node))
+
+    def _place_layer(self, item: Weighted) -> None:
+        precision, result = self.module.precision_of(item.node), self._after_clamp(item.output)
+        if self._is_static(item):
+            self._add_slot(item.input)
+            # ConvInteger, which could keep the accumulator, is slow with groups.
+            narrow = result in self.inner or item.groups > 1 if item.form is Form.CONV else result in self.wanted
+            if (
+                precision.output_bits == 8
+                and item.form is not Form.MATMUL
+                and (narrow or name_of(result) in self.forced)
+            ):
+                self._make_codes(item.node)
+                return
+        elif precision.input_bits < 32 and not precision.integer and item.input not in self.available:
+            self.rounded[name_of(item.input)] = precision.input_bits
+        if precision.output_bits == 16 and result not in self.needed:
+            self.rounded[name_of(result)] = 16
+
+    def _place_op(self, node: ir.Node) -> None:
+        if not node.inputs or node.inputs[0] is None or not self._allowed(node):
+            return
+        source, result = data_input(node), node.outputs[0]
+        if op_of(node) == "Cast":
+            bytes_in = source.dtype == ir.DataType.UINT8 and attribute(node, "to") == ir.DataType.FLOAT
+            if bytes_in and result in self.wanted and name_of(result) not in self.forced:
+                self.module.plan.ranges[name_of(result)] = Range(0.0, 255.0, "type")
+                self._follow(node, Slot(name_of(result)))
+        elif factor := self._following_factor(node):
+            if source in self.available and self.forced.isdisjoint(map(name_of, node.outputs)):
+                slot = self.slots[name_of(source)]
+                self._follow(node, Slot(slot.leader, slot.factor * factor))
+        elif result in self.wanted and self._computes_on_codes(node) and self._inputs_are_at_hand(node):
+            for value in reads(node):
+                if not is_constant(value):
+                    self._add_slot(value)
+            self._make_codes(node)
+
+    def _is_static(self, item: Weighted) -> bool:
+        precision = self.module.precision_of(item.node)
+        return item.has_kernel and precision.integer and precision.activations is Activations.STATIC
+
+    def _allowed(self, node: ir.Node) -> bool:
+        precision = self.module.precision_of(node)
+        return precision.input_bits == precision.output_bits == 8
+
+    def _following_factor(self, node: ir.Node) -> float | None:
+        """What the scale is multiplied by, if the node's result can reuse the codes' meaning."""
+        if op_of(node) == "Mul":
+            number, dimensions = scalar(node.inputs[1]), rank(data_input(node))
+            fits = number is not None and (rank(data_input(node, 1)) or 0) <= (dimensions or 0)
+            return number if fits and number is not None and 1e-6 < number < 1e6 else None
+        zero_pad = op_of(node) == "Pad" and (operand(node, 2) is None or scalar(operand(node, 2)) == 0)
+        return 1.0 if moves(node) or zero_pad or clamp_bounds(node) else None
+
+    def _computes_on_codes(self, node: ir.Node) -> bool:
+        if op_of(node) not in self.module.target.integer_ops or is_constant(node.inputs[0]):
+            return False
+        constants = [array for array in map(constant, node.inputs) if array is not None]
+        if op_of(node) == "Add" and constants:
+            return bool(constants[0].size and np.abs(constants[0]).max() < _LARGEST_ADDEND)
+        return not constants
+
+    def _inputs_are_at_hand(self, node: ir.Node) -> bool:
+        """Whether the op would cost less in integers than the conversions around it in float."""
+        inputs = [value for value in reads(node) if not is_constant(value)]
+        if self.available.isdisjoint(inputs):
+            return False
+        small = _size(node.outputs[0]) * _SMALL_SHARE
+        return op_of(node) == "Concat" or all(
+            v in self.available or v in self.needed or _size(v) <= small for v in inputs
+        )
+
+    def _after_clamp(self, value: ir.Value) -> ir.Value:
+        """The result of a Relu or Clip that the quantization of `value` can stand in for, or else `value`."""
+        node = sole_consumer(value)
+        absorbs = node is not None and clamp_bounds(node) and name_of(value) not in self.forced
+        return node.outputs[0] if node is not None and absorbs else value
+
+    def _add_slot(self, value: ir.Value) -> None:
+        self.slots.setdefault(name_of(value), Slot(name_of(value)))
+
+    def _make_codes(self, node: ir.Node) -> None:
+        result = self._after_clamp(node.outputs[0])
+        self.coded.update(filter(None, (node, result.producer())))
+        self._add_slot(result)
+        self.available.add(result)
+
+    def _follow(self, node: ir.Node, slot: Slot) -> None:
+        self.coded.add(node)
+        self.available.update(node.outputs)
+        self.slots.update(dict.fromkeys(map(name_of, node.outputs), slot))
+
+    def _share_with_concat(self, node: ir.Node) -> None:
+        """What only the Concat reads is made at its scale, and so is rounded once and not twice."""
+        slot = self.slots.get(name_of(node.outputs[0]))
+        for value in reads(node):
+            name = name_of(value)
+            own = self.slots[name].leader == name and name not in self.forced and op_of(value.producer()) != "Cast"
+            if slot and own and sole_consumer(value) is node:
+                self.slots[name] = slot
+
+
+def _size(value: ir.Value) -> float:
+    shape = dims(value)
+    return math.nan if shape is None else math.prod(_OPEN_SIZE if size is None else size for size in shape[1:])
