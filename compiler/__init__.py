@@ -1,0 +1,31 @@
+"""Compile ONNX models. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from qc.ir.errors import InputError, MachineError, QcError, RequirementError
+from qc.ir.version import VERSION
+
+if TYPE_CHECKING:
+    from qc.compiler.api import check_script, compile_model
+    from qc.compiler.report.report import LayerReport, Report
+
+__version__ = VERSION
+__all__ = [
+    "InputError",
+    "LayerReport",
+    "MachineError",
+    "QcError",
+    "Report",
+    "RequirementError",
+    "check_script",
+    "compile_model",
+]
+
+_HOMES = {"check_script": "api", "compile_model": "api", "LayerReport": "report.report", "Report": "report.report"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

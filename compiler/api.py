@@ -1,0 +1,150 @@
+"""Compile a model, or check a script: what `qc compile` and `qc check` do."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from qc.compiler import pipeline
+from qc.compiler.data import calibration_samples
+from qc.compiler.frontend import opset as opsets
+from qc.compiler.frontend.load import LoadOptions, load
+from qc.compiler.recipe import Recipe
+from qc.compiler.report.report import Report, report_path
+from qc.compiler.script.bind import read_script
+from qc.compiler.selfcheck import Reference, write_checked
+from qc.ir.errors import InputError, abridge, suggest
+from qc.ir.module import Module
+from qc.ir.target import TARGETS
+from qc.passes.context import Context
+from qc.passes.manager import finish_stage, run_passes
+from qc.passes.precision.requirement import Metric
+from qc.passes.referee import Referee
+from qc.runtime.files import StrPath, check_writable
+from qc.runtime.modelfile import ModelFile
+from qc.runtime.reporter import Reporter
+from qc.runtime.samples import SampleSource
+
+_MOST_UNHELD = 8
+
+
+def compile_model(
+    model: StrPath,
+    *,
+    script: StrPath | None = None,
+    calib: SampleSource | None = None,
+    output: StrPath | None = None,
+    target: str | None = None,
+    start_node_names: Sequence[str] = (),
+    end_node_names: Sequence[str] = (),
+    input_shapes: Mapping[str, Sequence[int | str]] | None = None,
+    opset: int | None = None,
+    seed: int | None = None,
+    dump_ir: StrPath | None = None,
+    strict: bool = False,
+    metric: Metric | None = None,
+    min_metric: float | None = None,
+) -> Report:
+    """Compile `model`, write the result and its JSON report, and return the report.
+
+    The arguments are those of `qc compile`. `calib` may also be an array, arrays by input name, or an iterable of
+    either. `metric(float_outputs, quantized_outputs)` takes one mapping of outputs for each held-back sample, and
+    `min_metric` is required of it as by a `require`. Nothing is printed. Raises a `QcError`.
+    """
+    if isinstance(start_node_names, str) or isinstance(end_node_names, str):
+        raise InputError("start_node_names and end_node_names are lists of names")
+    options = LoadOptions(start_node_names, end_node_names, input_shapes or {}, opset)
+    paths = [None if path is None else Path(path) for path in (script, output, dump_ir)]
+    return compile_job(Job(Path(model), *paths, calib, target, seed, options, metric, min_metric), Reporter(strict))
+
+
+def check_script(script: StrPath, *, model: StrPath | None = None) -> list[str]:
+    """Check a script, and with a model also its selectors. Returns the warnings; raises an `InputError`."""
+    reporter = Reporter()
+    check_job(Path(script), None if model is None else Path(model), LoadOptions(), reporter)
+    return [str(notice) for notice in reporter.notices if notice.level == "warning"]
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Path
+    script: Path | None = None
+    output: Path | None = None
+    dump_folder: Path | None = None
+    calib: SampleSource | None = None
+    target: str | None = None
+    seed: int | None = None
+    options: LoadOptions = field(default_factory=LoadOptions)
+    metric: Metric | None = None
+    min_metric: float | None = None
+
+
+def compile_job(job: Job, reporter: Reporter) -> Report:
+    recipe = _recipe(job, reporter)
+    ctx = Context(reporter, batch_size=recipe.calibration.batch_size, seed=recipe.seed, dump_folder=job.dump_folder)
+    output = job.output or job.model.with_name(job.model.name.removesuffix(".onnx") + ".q.onnx")
+    samples = [Path(job.calib)] if isinstance(job.calib, str | Path) else []
+    _check_outputs(output, [job.model, *samples, *filter(None, [job.script])])
+    module, file = _float_module(job.model, recipe, job.options, ctx)
+    _check_outputs(output, file.data_files)
+    ctx.fit, ctx.held = calibration_samples(module, recipe, job.calib, reporter)
+    reference = Reference.of(
+        module, file, unchanged=not (recipe.changes_model or job.options.cuts or job.options.input_shapes)
+    )
+    if ctx.fit is not None:
+        ctx.referee = Referee(reference.judged, ctx.held or ctx.fit.spread(_MOST_UNHELD))
+    run_passes(pipeline.quantization_passes(recipe, ctx), module, ctx)
+    return write_checked(module, recipe, reference, job.script, output, ctx)
+
+
+def check_job(script: Path, model: Path | None, options: LoadOptions, reporter: Reporter) -> None:
+    recipe = read_script(script, reporter, has_model=model is not None)
+    if model is not None:
+        _float_module(model, recipe, options, Context(reporter))
+
+
+def _recipe(job: Job, reporter: Reporter) -> Recipe:
+    """The script, with the job's own settings laid over it."""
+    recipe = read_script(job.script, reporter, has_model=True) if job.script else Recipe()
+    if job.target is not None and job.target not in TARGETS:
+        raise InputError(f"unknown target '{job.target}'", fix=suggest(job.target, TARGETS))
+    if job.seed is not None and job.seed < 0:
+        raise InputError("the seed cannot be negative")
+    if (job.metric is None) != (job.min_metric is None):
+        raise InputError("metric and min_metric go together")
+    if job.metric and job.calib is None and recipe.calibration.dataset is None:
+        raise InputError("a metric needs samples", fix="give calib")
+    recipe.target, recipe.seed = job.target or recipe.target, recipe.seed if job.seed is None else job.seed
+    recipe.requirement = replace(recipe.requirement, metric=job.metric, min_metric=job.min_metric)
+    return recipe
+
+
+def _check_outputs(output: Path, inputs: Sequence[Path]) -> None:
+    if output.suffix.lower() == ".json":
+        raise InputError("the output cannot end in .json: its report does", str(output), "end it in .onnx")
+    check_writable(output, inputs)
+    check_writable(report_path(output), inputs)
+
+
+def _float_module(model: Path, recipe: Recipe, options: LoadOptions, ctx: Context) -> tuple[Module, ModelFile]:
+    """The model as the script describes it, with every selector checked."""
+    capped = options.max_opset is not None and options.max_opset < opsets.WIDE_TYPES
+    if recipe.wide_types and capped:
+        message = f"4-bit and 16-bit types need opset {opsets.WIDE_TYPES}, but --opset is {options.max_opset}"
+        raise InputError(message, recipe.wide_types, "raise or drop --opset, or use 8 bits")
+    if recipe.wide_types or (recipe.requirement.max_size is not None and not capped):
+        options = replace(options, min_opset=opsets.WIDE_TYPES)
+    patterns = [pattern for selector in recipe.selectors for pattern in selector.patterns if pattern.scope]
+    if len(scopes := dict.fromkeys(pattern.scope for pattern in patterns)) > 1:
+        other = next(pattern for pattern in patterns if pattern.scope != patterns[0].scope)
+        raise InputError(
+            f"the script is for several networks ({abridge(scopes)})", other.span, "give each model a script of its own"
+        )
+    start = time.perf_counter()
+    module, file = load(model, options)
+    module.target = TARGETS[recipe.target]
+    finish_stage("load", module, ctx, time.perf_counter() - start)
+    run_passes(pipeline.float_passes(recipe), module, ctx)
+    for selector in recipe.selectors:
+        selector.resolve(module)
+    return module, file

@@ -1,0 +1,69 @@
+"""The `qc` command. Nothing heavy is imported until a command runs, so that `qc --help` answers at once."""
+
+import argparse
+import errno
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from qc.compiler.cli import compiling, running
+from qc.ir.errors import InputError, InternalError, MachineError, QcError
+from qc.ir.version import VERSION
+
+_INTERRUPTED = 130
+_EPILOG = (
+    "exit status: 0 done; 1 a bug in qc; 2 bad input or usage; 3 this machine cannot do it; 4 a `require` was not met"
+)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="qc", description="A quantizing compiler for ONNX models.", epilog=_EPILOG)
+    parser.add_argument("--version", action="version", version=f"qc {VERSION}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    compiling.register(commands.add_parser)
+    running.register(commands.add_parser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    arguments = build_parser().parse_args(argv)
+    previous = signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        status: int = arguments.command(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:  # As in `qc eval ... | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        known = _as_known(error)
+        if known is None or isinstance(known, InternalError):
+            traceback.print_exc()
+        print(known or "error: this is a bug in qc; please report it with the traceback above", file=sys.stderr)
+        return known.exit_status if known else 1
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return status
+
+
+def _as_known(error: Exception) -> QcError | None:
+    if isinstance(error, MemoryError):
+        return MachineError("out of memory", fix="close other programs, or fix a smaller size with --input-shape")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return MachineError(f"cannot write a temporary file: {error.strerror}", fix="free some space, or set TMPDIR")
+    if isinstance(error, OSError) and error.filename:
+        return InputError(str(error.strerror), str(error.filename))
+    return error if isinstance(error, QcError) else None
+
+
+def _interrupt(number: int, frame: object) -> NoReturn:
+    """Unwinding removes the temporary files."""
+    raise KeyboardInterrupt

@@ -1,0 +1,63 @@
+"""Shows progress and notices on standard error, and tables on standard output."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from qc.ir.errors import printable
+from qc.runtime.reporter import Notice, Reporter
+
+T = TypeVar("T")
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class ConsoleReporter(Reporter):
+    """Progress bars on a terminal, plain lines otherwise."""
+
+    def __init__(self, strict: bool = False) -> None:
+        super().__init__(strict)
+        self._busy = False
+
+    def show(self, notice: Notice) -> None:
+        print(notice, file=sys.stderr)
+
+    def track(self, items: Iterable[T], total: int, label: str) -> Iterator[T]:
+        if self._busy:
+            yield from items
+            return
+        self._busy = True
+        try:
+            yield from (_bar if sys.stderr.isatty() else _lines)(items, total, label)
+        finally:
+            self._busy = False
+
+
+def _bar(items: Iterable[T], total: int, label: str) -> Iterator[T]:
+    from rich.console import Console
+    from rich.progress import track
+
+    yield from track(items, f"{label:<14}", total, console=Console(stderr=True), refresh_per_second=4)
+
+
+def _lines(items: Iterable[T], total: int, label: str) -> Iterator[T]:
+    start = shown = time.monotonic()
+    done = 0
+    for done, item in enumerate(items, 1):
+        yield item
+        if (now := time.monotonic()) - shown > _SECONDS_BETWEEN_LINES and done < total:
+            shown = now
+            print(f"{label}: {done}/{total}, about {(now - start) / done * (total - done):.0f} s left", file=sys.stderr)
+    print(f"{label}: {done}/{total} in {time.monotonic() - start:.1f} s", file=sys.stderr)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first column is set to the left, and the others to the right."""
+    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for first, *rest in cells:
+        print(
+            "  ".join(
+                [first.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True))]
+            )
+        )

@@ -1,0 +1,115 @@
+"""`qc run`, `qc eval` and `qc bench`."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from qc.compiler.cli.console import ConsoleReporter, print_table
+
+_SAMPLES = "an .npy, an .npz, an image, or a folder of those"
+
+
+def register(add: Callable[..., ArgumentParser]) -> None:
+    run = add(
+        "run",
+        help="run a model",
+        description="Run a model on samples, and show or save its outputs.",
+        allow_abbrev=False,
+    )
+    run.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
+    run.add_argument("--input", type=Path, required=True, metavar="PATH", help=_SAMPLES)
+    run.add_argument("-o", "--output", type=Path, metavar="OUT.npz", help="save the outputs, keyed by name")
+    run.set_defaults(command=_run)
+
+    text = "Compare a quantized model with its float model: SNR, cosine, top-1 agreement and accuracy."
+    evaluate = add("eval", help="compare with the float model", description=text, allow_abbrev=False)
+    evaluate.add_argument("float_model", type=Path, metavar="FLOAT", help="the float ONNX file")
+    evaluate.add_argument("quantized_model", type=Path, metavar="QUANTIZED", help="the file to judge")
+    evaluate.add_argument(
+        "--data", type=Path, required=True, metavar="PATH", help=f"samples as QUANTIZED takes them: {_SAMPLES}"
+    )
+    evaluate.add_argument(
+        "--labels",
+        type=Path,
+        metavar="FILE",
+        help="a class number for each sample, or lines of file name and class number",
+    )
+    evaluate.set_defaults(command=_evaluate)
+
+    bench = add(
+        "bench", help="time models", description="Time models side by side, against the first.", allow_abbrev=False
+    )
+    bench.add_argument("models", type=Path, nargs="+", metavar="MODEL", help="ONNX files")
+    bench.add_argument(
+        "--input", type=Path, metavar="PATH", help="time on the first of these samples (default: made-up input)"
+    )
+    bench.add_argument("--threads", type=int, default=1, metavar="N", help="threads for each model (default: 1)")
+    bench.add_argument("--seconds", type=float, default=2.0, metavar="S", help="how long to measure (default: 2)")
+    bench.set_defaults(command=_bench)
+
+    for parser in (run, evaluate, bench):
+        parser.add_argument(
+            "--provider", choices=["cpu"], default="cpu", help="the ONNX Runtime provider (default: cpu)"
+        )
+        parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+        parser.add_argument("--strict", action="store_true", help="turn warnings into errors")
+
+
+def _run(arguments: Namespace) -> int:
+    import numpy as np
+
+    from qc.runtime.api import run_with
+    from qc.runtime.files import check_writable
+    from qc.runtime.samples.arrays import save_arrays
+
+    if arguments.output:
+        check_writable(arguments.output, [arguments.model, arguments.input])
+    outputs = run_with(ConsoleReporter(arguments.strict), arguments.model, arguments.input)
+    if arguments.output:
+        save_arrays(arguments.output, outputs)
+    rows = []
+    for name, data in outputs.items():
+        finite = data[np.isfinite(data)] if data.dtype.kind in "biuf" else np.empty(0)
+        low, high = (float(finite.min()), float(finite.max())) if finite.size else (None, None)
+        rows.append({"name": name, "dtype": data.dtype.name, "shape": list(data.shape), "min": low, "max": high})
+    if arguments.json:
+        print(json.dumps(rows, indent=2))
+    else:
+        cells = [[f"{value:.4g}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows]
+        print_table([["output", "type", "shape", "min", "max"], *cells])
+    return 0
+
+
+def _evaluate(arguments: Namespace) -> int:
+    from qc.runtime.api import evaluate_with
+
+    models = arguments.float_model, arguments.quantized_model
+    fidelity = evaluate_with(ConsoleReporter(arguments.strict), *models, arguments.data, arguments.labels)
+    if arguments.json:
+        print(json.dumps(asdict(fidelity), indent=2))
+        return 0
+    print_table(
+        [["output", "SNR dB", "cosine"], *([p.name, f"{p.snr:.1f}", f"{p.cosine:.5f}"] for p in fidelity.parts)]
+    )
+    print(f"samples: {fidelity.samples}")
+    if fidelity.agreement is not None:
+        print(f"top-1 agreement: {fidelity.agreement:.3f}")
+    if fidelity.accuracy is not None:
+        print(f"top-1 accuracy: {fidelity.accuracy:.3f} (float: {fidelity.float_accuracy:.3f})")
+    return 0
+
+
+def _bench(arguments: Namespace) -> int:
+    from qc.runtime.api import bench_with
+
+    timings = bench_with(
+        ConsoleReporter(arguments.strict), arguments.models, arguments.input, arguments.threads, arguments.seconds
+    )
+    if arguments.json:
+        print(json.dumps([asdict(timing) for timing in timings], indent=2))
+    else:
+        rows = [[t.model, f"{t.milliseconds:.3f}", f"{t.speedup:.2f}×", str(t.runs)] for t in timings]
+        print_table([["model", "median ms", "speedup", "runs"], *rows])
+    return 0

@@ -1,0 +1,1 @@
+"""Turns an ONNX file into a `Module`."""

@@ -1,0 +1,43 @@
+"""Lets a float16 model compute in float32, which is what integer kernels take and give."""
+
+import numpy as np
+import onnx_ir as ir
+
+from qc.ir.builder import Builder
+from qc.ir.graph import values
+from qc.ir.module import Module
+
+_HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def widen_half(module: Module) -> None:
+    """The model's inputs and outputs keep their types."""
+    graph, found = module.graph, list(values(module.graph))
+    if not any(value.const_value is not None and value.const_value.dtype in _HALF for value in found):
+        return
+    for value in found:
+        if value.type is None or value.dtype not in _HALF or value in graph.inputs or value in graph.outputs:
+            continue
+        value.type = ir.TensorType(ir.DataType.FLOAT) if isinstance(value.type, ir.TensorType) else None
+        if value.const_value is not None:
+            value.const_value = _widened(value.const_value)
+    for node in graph.all_nodes():
+        for key, item in list(node.attributes.items()):
+            if item.type == ir.AttributeType.TENSOR and item.as_tensor().dtype in _HALF:
+                node.attributes[key] = ir.AttrTensor(key, _widened(item.as_tensor()))
+            elif key in ("to", "dtype", "output_dtype") and item.value in _HALF:
+                node.attributes[key] = ir.AttrInt64(key, ir.DataType.FLOAT)
+    for value in graph.inputs:
+        if value.dtype in _HALF:
+            uses, wide = value.uses(), Builder(module, graph[0]).op("Cast", value, to=int(ir.DataType.FLOAT))
+            for node, index in uses:
+                node.replace_input_with(index, wide)
+    for value in graph.outputs:
+        if value.dtype is not None and value.dtype in _HALF and (exit_node := value.producer()):
+            exit_node.replace_input_with(
+                0, Builder(module, exit_node).op("Cast", exit_node.inputs[0], to=int(value.dtype))
+            )
+
+
+def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name)

@@ -1,0 +1,82 @@
+"""The steps from a file to a module."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from qc.compiler.frontend import cut, opset, tidy
+from qc.compiler.frontend.half import widen_half
+from qc.ir.errors import InputError
+from qc.ir.graph import Names, name_of, prune, values
+from qc.ir.module import Module, Origin
+from qc.ir.shapes import infer_shapes
+from qc.runtime.loaded import deserialize
+from qc.runtime.modelfile import ModelFile
+from qc.runtime.session import known_ops
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    start_nodes: Sequence[str] = ()
+    end_nodes: Sequence[str] = ()
+    input_shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    max_opset: int | None = None
+    min_opset: int = opset.LOWEST
+
+    @property
+    def cuts(self) -> bool:
+        return bool(self.start_nodes or self.end_nodes)
+
+
+def load(path: Path, options: LoadOptions) -> tuple[Module, ModelFile]:
+    model, file = deserialize(path)
+    try:
+        return to_module(model, options), file
+    except InputError as error:
+        raise InputError(error.message, error.place or str(path), error.fix) from None
+
+
+def to_module(model: ir.Model, options: LoadOptions) -> Module:
+    opset.check(model)
+    tidy.inline_and_sort(model)
+    origins = tidy.name_uniquely(model.graph)
+    tidy.lift_constants(model.graph)
+    pending = cut.fix_shapes(model, options.input_shapes, final=not options.start_nodes)
+    if options.cuts:
+        infer_shapes(model)
+        cut.cut(model.graph, origins, options.start_nodes, options.end_nodes)
+        cut.fix_shapes(model, pending, final=True)
+    prune(model.graph)
+    _check_ops(model.graph, origins)
+    model = opset.convert(model, options.min_opset, options.max_opset)
+    tidy.name_uniquely(model.graph)
+    tidy.lift_constants(model.graph)
+    nodes = list(model.graph.all_nodes())
+    module = Module(model, names=Names(name_of(item) for item in (*values(model.graph), *nodes)))
+    for node in nodes:
+        module.origins[name_of(node)] = sum((origins.get(name_of(value), Origin()) for value in node.outputs), Origin())
+    tidy.guard_outputs(module)
+    widen_half(module)
+    infer_shapes(model)
+    return module
+
+
+def _check_ops(graph: ir.Graph, origins: Mapping[str, Origin]) -> None:
+    for node in graph.all_nodes():
+        if (node.domain, node.op_type) in known_ops():
+            continue
+        op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+        name = (
+            next(iter(origins.get(name_of(node.outputs[0]), Origin()).nodes), name_of(node))
+            if node.outputs
+            else name_of(node)
+        )
+        before = [name_of(value) for value in node.inputs if value is not None and value.producer()]
+        fix = (
+            f"cut the model before it: --end-node-names {' '.join(before)}"
+            if before
+            else ("cut the model with --start-node-names or --end-node-names")
+        )
+        raise InputError(f"ONNX Runtime has no op '{op}', which node '{name}' uses", fix=fix)

@@ -1,0 +1,126 @@
+"""Moves a model to the opset that the output will have."""
+
+import onnx
+import onnx_ir as ir
+
+from qc.ir.errors import InputError
+from qc.ir.graph import constant, name_of, operand
+from qc.ir.shapes import infer_shapes, skeleton
+from qc.runtime.session import newest_opset
+
+OLDEST = 7
+LOWEST = 13
+"""Per-channel DequantizeLinear starts here."""
+PREFERRED = 17
+"""LayerNormalization starts here."""
+WIDE_TYPES = 21
+"""4-bit and 16-bit types start here."""
+
+_ASIDE = "qc.aside"
+_NEW_MEANING = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21, "RoiAlign": 16}
+"""Ops, from opset 13 on, of which a node that is valid on both sides of this version computes something else."""
+
+
+def check(model: ir.Model) -> None:
+    imports = model.graph.opset_imports
+    version = imports.setdefault("", imports.pop("ai.onnx", PREFERRED))
+    if version < OLDEST:
+        raise InputError(f"the model has opset {version}, and ONNX Runtime starts at {OLDEST}", fix="export it again")
+
+
+def convert(model: ir.Model, least: int, cap: int | None) -> ir.Model:
+    """To at least `least` and at most `cap`; within those, as near to the model's own or the preferred as works."""
+    if cap is not None and cap < LOWEST:
+        raise InputError(
+            f"--opset {cap} is too low: per-channel scales need opset {LOWEST}", "--opset", f"use {LOWEST} or more"
+        )
+    current, most = model.graph.opset_imports[""], min(cap or newest_opset(), newest_opset())
+    failure = ""
+    for wanted in dict.fromkeys(min(max(current, floor, least), most) for floor in (PREFERRED, LOWEST)):
+        try:
+            return _convert(model, current, wanted)
+        except _Inconvertible as error:
+            failure = f"the model cannot go from opset {current} to {wanted}: {error}"
+    raise InputError(failure, fix="raise or drop --opset" if cap and cap < current else "export it at that opset")
+
+
+class _Inconvertible(Exception):
+    pass
+
+
+def _convert(model: ir.Model, current: int, wanted: int) -> ir.Model:
+    nodes = [node for node in model.graph.all_nodes() if not node.domain and onnx.defs.has(node.op_type)]
+    changed = [node for node in nodes if _schema(node, current) != _schema(node, wanted) or not _schema(node, wanted)]
+    crossing = [n for n in changed if min(current, wanted) < _NEW_MEANING.get(n.op_type, 0) <= max(current, wanted)]
+    if crossing and (wanted < current or any(node.op_type == "GroupNormalization" for node in crossing)):
+        raise _Inconvertible(f"{crossing[0].op_type} means something else there")
+    if changed and wanted > current:
+        return _upgrade(model, wanted)
+    for node in changed:
+        _downgrade(node, current, wanted)
+    model.graph.opset_imports[""] = wanted
+    return model
+
+
+def _schema(node: ir.Node, opset: int) -> int:
+    """The version of the op's definition that an opset has, or 0."""
+    try:
+        return onnx.defs.get_schema(node.op_type, opset).since_version
+    except onnx.defs.SchemaError:
+        return 0
+
+
+def _upgrade(model: ir.Model, wanted: int) -> ir.Model:
+    infer_shapes(model)
+    # ONNX Runtime has ops of its own in the stock domain, at which ONNX's converter would stop.
+    foreign = [node for node in model.graph.all_nodes() if not node.domain and not onnx.defs.has(node.op_type)]
+    for node in foreign:
+        node.domain = _ASIDE
+    proto = skeleton(model)
+    for node in foreign:
+        node.domain = ""
+    proto.opset_import.add(domain=_ASIDE, version=1)
+    del proto.graph.output[:]
+    proto.graph.output.extend(map(ir.serde.serialize_value, model.graph.outputs))
+    try:
+        result = ir.serde.deserialize_model(onnx.version_converter.convert_version(proto, wanted))
+    except (
+        RuntimeError,
+        ValueError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
+        raise _Inconvertible(str(error).rpartition("failed: ")[2]) from None
+    graph, weights = result.graph, model.graph.initializers
+    graph.opset_imports.pop(_ASIDE, None)
+    for node in graph.all_nodes():
+        node.domain = node.domain.replace(_ASIDE, "")
+    for value in [value for value in graph.inputs if value.name in weights]:
+        graph.inputs.remove(value)
+        value.const_value = weights[name_of(value)].const_value
+        graph.register_initializer(value)
+    for new, old in zip(graph.outputs, model.graph.outputs, strict=True):
+        new.shape = old.shape
+    result.metadata_props.update(model.metadata_props)
+    return result
+
+
+def _downgrade(node: ir.Node, current: int, wanted: int) -> None:
+    """Most new versions of an op only add types, or attributes with defaults. ONNX's converter knows few of them."""
+    if not _schema(node, wanted):
+        raise _Inconvertible(f"it has no {node.op_type}")
+    old, new = (onnx.defs.get_schema(node.op_type, version) for version in (wanted, current))
+    if "axes" in old.attributes and (axes := constant(operand(node, 1))) is not None:
+        node.attributes["axes"] = ir.AttrInt64s("axes", axes.tolist())
+        node.resize_inputs(1)
+    for key, item in list(node.attributes.items()):
+        if key in old.attributes:
+            continue
+        default = new.attributes[key].default_value if key in new.attributes else onnx.AttributeProto()
+        expected = onnx.helper.get_attribute_value(default) if default.type else None
+        expected = expected.decode() if isinstance(expected, bytes) else expected
+        if item.value != expected and key != "num_outputs" and not (key == "dilations" and set(item.value) == {1}):
+            raise _Inconvertible(f"its {node.op_type} has no attribute '{key}'")
+        del node.attributes[key]
+    if len(node.inputs) > old.max_input:
+        raise _Inconvertible(f"its {node.op_type} takes only {old.max_input} input(s)")

@@ -1,0 +1,118 @@
+"""Brings a graph as exporters write it into the form that a `Module` promises."""
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from qc.ir.errors import InputError
+from qc.ir.graph import Names, bodies, graphs, make_constant, name_of, op_of, remove, values
+from qc.ir.module import Module, Origin
+
+MAX_DEPTH = 24
+MAX_INLINED_NODES = 2_000_000
+_CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+
+
+def inline_and_sort(model: ir.Model) -> None:
+    """Also forgets the shapes that the file claims for inner tensors, as they are often stale."""
+    if model.functions:
+        if _inlined_size(model, model.graph, {}) > MAX_INLINED_NODES:
+            raise InputError(f"its local functions expand to more than {MAX_INLINED_NODES:,} nodes, or call themselves")
+        try:
+            InlinePass()(model)
+        except (ValueError, ir.passes.PassError) as error:
+            raise InputError(
+                f"its local functions cannot be inlined: {error}", fix="export it without functions"
+            ) from None
+    _check(model.graph, 0)
+    try:
+        model.graph.sort()
+    except ValueError:
+        raise InputError("the graph has a cycle", fix="export the model again") from None
+
+
+def _inlined_size(model: ir.Model, graph: ir.Graph, sizes: dict[ir.OperatorIdentifier, int]) -> int:
+    total = 0
+    for node in graph.all_nodes():
+        key = node.op_identifier()
+        if key in model.functions and key not in sizes:
+            sizes[key] = MAX_INLINED_NODES + 1
+            sizes[key] = _inlined_size(model, model.functions[key].graph, sizes)
+        total += sizes.get(key, 1)
+    return total
+
+
+def _check(graph: ir.Graph, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise InputError(f"subgraphs are nested more than {MAX_DEPTH} deep")
+    for value in (*(value for node in graph for value in node.inputs), *graph.outputs):
+        if value is not None and not (value.producer() or value.is_graph_input() or value.is_initializer()):
+            raise InputError(f"nothing in the graph makes the tensor '{value.name}'", fix="export the model again")
+    for value in graph.initializers.values():
+        tensor = value.const_value
+        if tensor is not None:
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+    for node in graph:
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = None
+        for body in bodies(node):
+            _check(body, depth + 1)
+
+
+def name_uniquely(graph: ir.Graph) -> dict[str, Origin]:
+    """Rename what is unnamed or named twice. Returns what each computed tensor was in the file."""
+    found = list(dict.fromkeys([*graph.inputs, *graph.outputs, *values(graph)]))
+    nodes = list(graph.all_nodes())
+    before = {item: name_of(item) for item in (*found, *nodes)}
+    names = Names(before.values())
+    for items in (found, nodes):
+        seen = {""}
+        for item in items:
+            omitted = isinstance(item, ir.Value) and not item.name and not item.uses() and item.producer()
+            if name_of(item) in seen and not omitted:
+                item.name = names.fresh(name_of(item) or (item.op_type if isinstance(item, ir.Node) else "tensor"))
+            seen.add(name_of(item))
+    return {
+        name_of(value): Origin(tuple(filter(None, [before[node]])), (before[value],))
+        for node in nodes
+        for value in node.outputs
+        if before[value]
+    }
+
+
+def lift_constants(graph: ir.Graph) -> None:
+    """Turn Constant nodes into initializers, and read each weight into memory once."""
+    for scope in graphs(graph):
+        for node in [node for node in scope if op_of(node) == "Constant" and not node.outputs[0].is_graph_output()]:
+            key, item = next(iter(node.attributes.items()), ("", None))
+            if item is not None and (key == "value" or key in _CONSTANT_TYPES):
+                data = item.as_tensor() if key == "value" else np.array(item.value, _CONSTANT_TYPES[key])
+                value = make_constant(name_of(node.outputs[0]), data)
+                node.outputs[0].replace_all_uses_with(value)
+                remove(node)
+                scope.register_initializer(value)
+        for name, value in scope.initializers.items():
+            tensor = value.const_value
+            if tensor is not None and not isinstance(tensor, ir.Tensor | ir.StringTensor):
+                try:
+                    value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype, name=name)
+                except (ValueError, TypeError, OSError) as error:
+                    raise InputError(
+                        f"the constant '{name}' cannot be read: {error}", fix="export the model again"
+                    ) from None
+
+
+def guard_outputs(module: Module) -> None:
+    """Give every output an Identity of its own, which takes over its name."""
+    for graph in graphs(module.graph):
+        for index, value in enumerate(list(graph.outputs)):
+            node = ir.node("Identity", [value], name=module.names.fresh("output"))
+            result, name = node.outputs[0], name_of(value)
+            result.type, result.shape = value.type, value.shape
+            if value.is_graph_input() or graph is not module.graph or value.name in map(name_of, graph.outputs[:index]):
+                result.name = module.names.fresh(name)
+            else:
+                value.name, result.name = module.names.fresh(f"{name}.inner"), name
+            graph.append(node)
+            graph.outputs[index] = result

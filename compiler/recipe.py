@@ -1,0 +1,72 @@
+"""Everything that a script asks for, typed and checked."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from qc.ir.errors import Span
+from qc.ir.selector import Selector
+from qc.passes.accuracy.policy import Policy
+from qc.passes.calibration.calibrate import ClipRule
+from qc.passes.calibration.methods import DEFAULT_PERCENTILES
+from qc.passes.manager import Pass
+from qc.passes.modify.inputs import InputCommand
+from qc.passes.modify.nms.suppress import AppendNms
+from qc.passes.precision.assign import PrecisionRule
+from qc.passes.precision.requirement import Requirement
+
+DEFAULT_SAMPLES = 64
+
+
+@dataclass
+class Calibration:
+    size: int | None = None
+    batch_size: int = 1
+    dataset: Path | None = None
+    method: str | None = None
+    percentiles: tuple[float, float] = DEFAULT_PERCENTILES
+    fit: str = "stretch"
+    span: Span | None = None
+
+
+@dataclass
+class Recipe:
+    level: int = 1
+    level_span: Span | None = None
+    seed: int = 0
+    target: str = "cpu"
+    calibration: Calibration = field(default_factory=Calibration)
+
+    inputs: list[InputCommand] = field(default_factory=list)
+    outputs: list[Pass] = field(default_factory=list)
+    nms: AppendNms | None = None
+
+    precision: list[PrecisionRule] = field(default_factory=list)
+    compression_ratio: float = 0.0
+    ratio_4bit: float | None = None
+    ratio_16bit: float = 0.0
+    compression_order: str = "largest"
+    activation_clipping: list[ClipRule] = field(default_factory=list)
+    weight_clipping: list[ClipRule] = field(default_factory=list)
+
+    equalization: Policy = field(default_factory=Policy)
+    smoothing: Policy = field(default_factory=Policy)
+    bias_correction: Policy = field(default_factory=Policy)
+    rounding: Policy = field(default_factory=Policy)
+    search: Policy = field(default_factory=Policy)
+    requirement: Requirement = field(default_factory=Requirement)
+
+    selectors: list[Selector] = field(default_factory=list)
+    """All that must match something."""
+    layer_names: set[str] = field(default_factory=set)
+    """Those that the script gives to new layers."""
+    wide_types: Span | None = None
+    """The first line that asks for 4 or 16 bits."""
+    needs_samples: list[tuple[str, Span]] = field(default_factory=list)
+
+    @property
+    def changes_model(self) -> bool:
+        return bool(self.inputs or self.outputs or self.nms)
+
+    @property
+    def share_4bit(self) -> float:
+        return self.compression_ratio if self.ratio_4bit is None else self.ratio_4bit

@@ -1,0 +1,74 @@
+"""The result of a compile, as data. Its JSON form is versioned."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from qc.ir.version import VERSION
+from qc.passes.context import Decision
+from qc.runtime.metrics import Fidelity
+from qc.runtime.session import RUNTIME_VERSION
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """A layer with weights."""
+
+    name: str
+    op: str
+    onnx_nodes: tuple[str, ...]
+    parameters: int
+    precision: str
+    activations: str | None
+    decided_by: str
+    kernel: str | None
+    """The integer kernel that ONNX Runtime chose, or None if it computes in float."""
+    reason: str | None
+    """Why it computes in float."""
+    speed_cost: str | None
+    """What the choice of precision costs on the target."""
+
+    @property
+    def integer(self) -> bool:
+        return self.kernel is not None
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    output: str
+    target: str
+    opset: int
+    source_sha256: str
+    script_sha256: str
+    inputs: tuple[dict[str, Any], ...]
+    float_bytes: int
+    bytes: int
+    fit_samples: int
+    held_back_samples: int
+    fidelity: Fidelity | None
+    """None without samples. Measured on the held-back samples, or on fitted ones if there are none."""
+    speedup: float | None
+    """Float time over quantized time, on one thread of the machine that compiled."""
+    layers: tuple[LayerReport, ...]
+    decisions: tuple[Decision, ...]
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+    passes: tuple[tuple[str, float], ...]
+    """Name and seconds."""
+
+    @property
+    def size_ratio(self) -> float:
+        return self.bytes / self.float_bytes
+
+    def to_json(self) -> str:
+        versions = {"format_version": FORMAT_VERSION, "qc_version": VERSION, "onnxruntime_version": RUNTIME_VERSION}
+        passes = [{"name": name, "seconds": round(seconds, 3)} for name, seconds in self.passes]
+        return json.dumps(versions | asdict(self) | {"size_ratio": self.size_ratio, "passes": passes}, indent=2) + "\n"
+
+
+def report_path(output: Path) -> Path:
+    return output.with_name(output.name.removesuffix(".onnx") + ".json")

@@ -1,0 +1,59 @@
+"""The few lines that end a compile."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from qc.compiler.report.report import LayerReport, Report, report_path
+from qc.ir.errors import abridge, count, printable
+
+
+def summary(report: Report) -> str:
+    rows = [f"  {label:<10}{text}" for label, text in _rows(report)]
+    return printable("\n".join([f"Wrote {report.output} and {report_path(Path(report.output)).name}", *rows]))
+
+
+def _rows(report: Report) -> Iterator[tuple[str, str]]:
+    yield "size", f"{_size(report.bytes)}, {report.size_ratio:.2f} of the source's {_size(report.float_bytes)}"
+    yield "fidelity", _fidelity(report)
+    if report.speedup is None:
+        yield "speed", "unmeasured: the model does not run on made-up input"
+    else:
+        yield (
+            "speed",
+            f"{report.speedup:.2f}× float on one thread here" + (": SLOWER than float" if report.speedup < 0.9 else ""),
+        )
+    tables = [layer for layer in report.layers if layer.op == "Gather"]
+    layers = [layer for layer in report.layers if layer.op != "Gather"]
+    yield "integer", f"{sum(layer.integer for layer in layers)} of {count(len(layers), 'layer')} with weights"
+    yield from (("float", text) for text in _grouped(layers, lambda layer: layer.reason))
+    yield from (("tables", text) for text in _grouped(tables, lambda layer: f"stored as {layer.precision}"))
+    yield from (("slower", text) for text in _grouped(layers, lambda layer: layer.speed_cost))
+    yield from (("warning", text) for text in report.warnings)
+
+
+def _fidelity(report: Report) -> str:
+    if report.fidelity is None:
+        return "unmeasured: no samples"
+    fidelity, figures = report.fidelity, []
+    if fidelity.snr is not None:
+        worst = min(fidelity.parts, key=lambda part: part.snr)
+        figures.append(f"SNR {worst.snr:.1f} dB" + (f" (worst: {worst.name})" if len(fidelity.parts) > 1 else ""))
+    if fidelity.agreement is not None:
+        figures.append(f"top-1 agreement {fidelity.agreement:.2f}")
+    if not figures:
+        return "unmeasured: no output is a tensor of numbers"
+    if report.held_back_samples:
+        return f"{', '.join(figures)} on {count(fidelity.samples, 'held-back sample')}"
+    return f"{', '.join(figures)} on samples that it was fitted to, as there are too few to hold any back"
+
+
+def _grouped(layers: list[LayerReport], key: Callable[[LayerReport], str | None]) -> list[str]:
+    groups: defaultdict[str | None, list[str]] = defaultdict(list)
+    for layer in layers:
+        groups[key(layer)].append(layer.name)
+    return [f"{abridge(names)}: {text}" for text, names in groups.items() if text]
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"

@@ -1,0 +1,184 @@
+"""Commands that change what the model takes and gives."""
+
+from qc.compiler.recipe import Recipe
+from qc.compiler.script import nms_config
+from qc.compiler.script.command import Call, Command, Parameter, Status
+from qc.compiler.script.values import COUNT, FLAG, LAYERS, NUMBERS, PATH, SHARE, choice, list_of, number
+from qc.ir.inputs import CONVERSIONS, Convert, Normalize, Rescale, SwapAxes
+from qc.ir.module import INPUT_LAYER
+from qc.ir.selector import Selector
+from qc.passes.modify.inputs import InputCommand
+from qc.passes.modify.nms.config import ARCHITECTURES
+from qc.passes.modify.nms.suppress import AppendNms
+from qc.passes.modify.outputs import ACTIVATIONS, AppendLogits, ChangeOutputActivation, ResizeOutput
+
+_INPUT = Parameter("input_layer", LAYERS, "Default: every input of real numbers or bytes.")
+_ENGINE = Parameter("engine", status=Status.SKIPPED)
+_SIZE = list_of(number(1, 32768, whole=True), 2)
+
+
+def _normalization(recipe: Recipe, call: Call) -> None:
+    mean, std = call.get("mean"), call.get("std")
+    if any(abs(value) < 1e-30 for value in std):
+        raise call.error("std cannot be 0", "std", "write 1 to leave a channel's scale alone")
+    if len(mean) != len(std) and min(len(mean), len(std)) > 1:
+        raise call.error(f"mean has {len(mean)} values, and std has {len(std)}", "std", "give one for each channel")
+    step = Normalize(mean, std)
+    recipe.inputs.append(
+        InputCommand("normalization", call.get("input_layer"), step, names=call.targets, span=call.span)
+    )
+
+
+def _conversion(recipe: Recipe, call: Call) -> None:
+    step = Convert(call.get("conversion_type"))
+    recipe.inputs.append(
+        InputCommand("input_conversion", call.get("input_layer"), step, names=call.targets, span=call.span)
+    )
+
+
+def _resize(recipe: Recipe, call: Call) -> None:
+    height, width = call.get("resize_shapes")
+    step = Rescale(height, width, call.get("resize_method", "bilinear"), call.get("pixels_mode", "half_pixels"))
+    layers: Selector | None = call.get("layer")
+    if layers is None or all(pattern.bare.startswith(INPUT_LAYER) for pattern in layers.patterns):
+        recipe.inputs.append(InputCommand("resize", layers, step, names=call.targets, span=call.span))
+    else:
+        recipe.outputs.append(ResizeOutput(layers, step, call.targets))
+
+
+def _transpose(recipe: Recipe, call: Call) -> None:
+    recipe.inputs.append(
+        InputCommand("transpose", call.get("input_layer"), SwapAxes(), names=call.targets, span=call.span)
+    )
+
+
+def _input_format(recipe: Recipe, call: Call) -> None:
+    dtype, layout = call.get("dtype"), call.get("layout")
+    if not dtype and not layout:
+        raise call.error("input_format needs a dtype or a layout", fix="for camera frames: dtype=uint8, layout=nhwc")
+    recipe.inputs.append(
+        InputCommand("input_format", call.get("input_layer"), None, dtype, layout, call.targets, call.span)
+    )
+
+
+def _output_activation(recipe: Recipe, call: Call) -> None:
+    recipe.outputs.append(ChangeOutputActivation(call.get("layer"), call.get("activation")))
+
+
+def _logits(recipe: Recipe, call: Call) -> None:
+    recipe.outputs.append(
+        AppendLogits(call.get("layer"), call.get("activation"), call.get("axis", -1), call.targets, call.span)
+    )
+
+
+def _nms(recipe: Recipe, call: Call) -> None:
+    if call.get("meta_arch") not in ARCHITECTURES:
+        call.reporter.warn(
+            f"nms_postprocess is not offered for {call.get('meta_arch')}: the outputs stay as they are", call.span
+        )
+    elif config := nms_config.read(call):
+        recipe.nms = AppendNms(config, call.targets)
+
+
+COMMANDS = (
+    Command(
+        "normalization",
+        doc="Computes `(x - mean) / std` inside the model, so that the caller supplies raw values.",
+        parameters=(
+            Parameter("mean", NUMBERS, "One for each channel, or one for all, in raw units.", required=True),
+            Parameter("std", NUMBERS, "Likewise. 255 takes pixels to 0–1.", required=True),
+            _INPUT,
+        ),
+        handler=_normalization,
+    ),
+    Command(
+        "input_conversion",
+        doc="With `A_to_B`, the caller supplies A and the network receives B.",
+        parameters=(
+            _INPUT,
+            Parameter("conversion_type", choice(CONVERSIONS), required=True),
+            Parameter("emulator_support", status=Status.SKIPPED),
+        ),
+        handler=_conversion,
+        first_is_optional=True,
+    ),
+    Command(
+        "resize",
+        doc="Gives an input or an output a new outer size.",
+        parameters=(
+            Parameter("layer", LAYERS, "An input layer, an output layer or the layer before one. Default: all inputs."),
+            Parameter("resize_shapes", _SIZE, "Height and width.", required=True),
+            Parameter("resize_method", choice(("bilinear", "nearest_neighbor")), "Default: bilinear."),
+            Parameter("pixels_mode", choice(("half_pixels", "align_corners", "disabled")), "Default: half_pixels."),
+            _ENGINE,
+        ),
+        handler=_resize,
+        first_is_optional=True,
+    ),
+    Command(
+        "transpose",
+        doc="The caller supplies the input with height and width swapped.",
+        parameters=(_INPUT,),
+        handler=_transpose,
+    ),
+    Command(
+        "input_format",
+        doc="Sets the type and layout that the caller supplies, wherever the line stands. qc only.",
+        parameters=(
+            _INPUT,
+            Parameter("dtype", choice(("uint8", "float32"))),
+            Parameter("layout", choice(("nchw", "nhwc"))),
+        ),
+        handler=_input_format,
+    ),
+    Command(
+        "change_output_activation",
+        doc="Replaces the activation of a layer that makes an output.",
+        parameters=(
+            Parameter("layer", LAYERS, "Default: all outputs."),
+            Parameter("activation", choice(ACTIVATIONS), required=True),
+        ),
+        handler=_output_activation,
+        first_is_optional=True,
+    ),
+    Command(
+        "logits_layer",
+        doc="Appends a softmax or an argmax to an output.",
+        parameters=(
+            Parameter("layer", LAYERS, "Default: all outputs."),
+            Parameter("activation", choice(("softmax", "argmax")), required=True),
+            Parameter("axis", number(-8, 7, whole=True), "Counted as in NHWC. Default: -1, the channels."),
+            _ENGINE,
+        ),
+        handler=_logits,
+        first_is_optional=True,
+    ),
+    Command(
+        "nms_postprocess",
+        doc="Puts box decoding and suppression into the graph. Keywords override the JSON file.",
+        parameters=(
+            Parameter("config_path", PATH, "Default: the architecture's COCO settings."),
+            Parameter(
+                "meta_arch",
+                choice((*ARCHITECTURES, *nms_config.NOT_OFFERED)),
+                "Only the first five are offered.",
+                required=True,
+            ),
+            _ENGINE,
+            Parameter("bbox_decoding_only", FLAG, "Decode, and do not suppress."),
+            Parameter("classes", number(1, nms_config.MAX_COUNT, whole=True)),
+            Parameter("nms_scores_th", SHARE, "Default: 0.3."),
+            Parameter("nms_iou_th", SHARE, "Default: 0.6."),
+            Parameter("max_proposals_per_class", number(1, nms_config.MAX_COUNT, whole=True), "Default: 100."),
+            Parameter("image_dims", _SIZE, "Only compared with the network's input size."),
+            Parameter("regression_length", COUNT, "yolov8: bins for each side. Default: 16."),
+            Parameter("background_removal", FLAG),
+            Parameter("background_removal_index", number(0, whole=True)),
+            Parameter("centers_scale_factor", number(1e-6), "ssd. Default: 10."),
+            Parameter("bbox_dimensions_scale_factor", number(1e-6), "ssd. Default: 5."),
+            *(Parameter(name, status=Status.SKIPPED) for name in nms_config.CHIP_FIELDS),
+        ),
+        handler=_nms,
+        first_is_optional=True,
+    ),
+)

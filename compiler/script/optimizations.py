@@ -1,0 +1,197 @@
+"""The features of `pre_quantization_optimization` and `post_quantization_optimization`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from qc.compiler.recipe import Recipe
+from qc.compiler.script.command import Call, Command, Parameter, Status
+from qc.compiler.script.settings import CONFIG
+from qc.compiler.script.values import (
+    COUNT,
+    FLAG,
+    INTERVAL,
+    LAYERS,
+    NUMBER,
+    NUMBERS,
+    PATH,
+    POLICY,
+    choice,
+    list_of,
+    number,
+)
+from qc.passes.calibration.calibrate import ClipRule
+
+PRE, POST = "pre_quantization_optimization", "post_quantization_optimization"
+_POLICY = Parameter(
+    "policy", POLICY, "`enabled`, the default on this line, always runs; `allowed` lets the compiler decide."
+)
+_LAYERS = Parameter("layers", LAYERS, "Default: all.")
+_CLIPPED = Parameter("layers", LAYERS, required=True)
+_VALUES = Parameter("clipping_values", INTERVAL, "Percent, or real values for `manual`.")
+_LOSS = choice(("l2rel", "l2", "ce", "cosine"))
+_RATE = Parameter("learning_rate", number(0))
+_TRAINING = (
+    _POLICY,
+    Parameter("layers", LAYERS),
+    _RATE,
+    *(Parameter(name, COUNT) for name in ("dataset_size", "epochs", "batch_size")),
+)
+_DISTILLATION = (
+    *_TRAINING,
+    Parameter("warmup_epochs", number(0)),
+    Parameter("def_loss_type", _LOSS),
+    Parameter("loss_layer_names", LAYERS),
+    Parameter("loss_types", list_of(_LOSS)),
+    Parameter("loss_factors", NUMBERS),
+    Parameter("labels", PATH),
+    *map(
+        Parameter,
+        ["bias_only", "decay_epochs", "decay_rate", "force_pruning", "layers_to_freeze", "log_debug_data", "lr_schedule_type", "meta_arch", "native_activations", "native_layers", "optimizer", "shuffle", "stop_gradient_at_loss", "train_scales", "val_batch_size", "val_images", "warmup_lr", "warmup_strategy"],
+    ),
+)
+
+
+def _skipped(*names: str) -> tuple[Parameter, ...]:
+    return tuple(Parameter(name, status=Status.SKIPPED) for name in names)
+
+
+def _switch(field: str) -> Callable[[Recipe, Call], None]:
+    def handler(recipe: Recipe, call: Call) -> None:
+        setattr(recipe, field, getattr(recipe, field).then(call.get("layers"), call.get("policy", "enabled")))
+
+    return handler
+
+
+def _clip_rule(call: Call, default: str) -> ClipRule:
+    values = call.get("clipping_values")
+    if values is not None and "mode" not in call.arguments:
+        raise call.error("clipping_values need a mode", "clipping_values", "add mode=percentile or mode=manual")
+    mode = call.get("mode", default)
+    if mode != "manual" and not mode.startswith("percentile"):
+        return ClipRule(call.get("layers"), mode)
+    if values is None:
+        raise call.error(f"mode={mode} needs clipping_values", "mode", "add clipping_values=[low, high]")
+    if mode != "manual" and (values[0] < 0 or values[1] > 100):
+        raise call.error("percentiles go from 0 to 100", "clipping_values", "for real values, use mode=manual")
+    return ClipRule(call.get("layers"), mode, values)
+
+
+def _search(recipe: Recipe, call: Call) -> None:
+    recipe.search = recipe.search.then(None, call.get("policy", "enabled"))
+    if recipe.search.requested:
+        recipe.needs_samples.append(("mix_precision_search", call.span))
+        if (snr := call.get("snr_cap")) is not None:
+            recipe.requirement = replace(recipe.requirement, min_snr=snr, span=call.span)
+
+
+def _training(recipe: Recipe, call: Call) -> None:
+    if call.get("policy") not in ("disabled", "allowed"):
+        recipe.needs_samples.append(("training", call.span))
+
+
+COMMANDS = (
+    Command(
+        PRE,
+        "equalization",
+        "Rescales channels between layers, so that they fill one range. Allowed from level 0.",
+        (_POLICY, _LAYERS),
+        _switch("equalization"),
+    ),
+    Command(
+        PRE,
+        "matmul_equalization",
+        "Moves the outlier channels of a dense layer's input into its weights. Allowed from level 1.",
+        (_POLICY, _LAYERS, *_skipped("matmul_bias")),
+        _switch("smoothing"),
+    ),
+    Command(
+        PRE,
+        "activation_clipping",
+        "Narrows the range of the layers' results.",
+        (
+            _CLIPPED,
+            Parameter(
+                "mode",
+                choice(("disabled", "manual", "percentile", "percentile_force")),
+                "`disabled` keeps the extremes.",
+            ),
+            _VALUES,
+            *_skipped("recollect_stats"),
+        ),
+        lambda recipe, call: recipe.activation_clipping.append(_clip_rule(call, "disabled")),
+    ),
+    Command(
+        PRE,
+        "weights_clipping",
+        "Clips the layers' weights.",
+        (
+            _CLIPPED,
+            Parameter(
+                "mode",
+                choice(("disabled", "manual", "percentile", "mmse", "mmse_if4b")),
+                "`mmse` picks each scale for the least squared error. Default: mmse_if4b, which does so at 4 bits.",
+            ),
+            _VALUES,
+        ),
+        lambda recipe, call: recipe.weight_clipping.append(_clip_rule(call, "mmse_if4b")),
+    ),
+    Command(
+        POST,
+        "bias_correction",
+        "Cancels the mean error of each layer. Allowed from level 1.",
+        (_POLICY, _LAYERS, *_skipped("batch_size", "cache_compression", "calibset_size", "fast_ibc")),
+        _switch("bias_correction"),
+    ),
+    Command(
+        POST,
+        "compensated_rounding",
+        "Refits each layer's weights to its quantized input, and rounds them with error feedback. Allowed from level 1. qc only.",
+        (_POLICY, _LAYERS),
+        _switch("rounding"),
+    ),
+    Command(
+        POST,
+        "mix_precision_search",
+        "Gives more bits to the layers that harm the outputs most. Allowed from level 1, where it only rescues a model "
+        "that a few layers wreck.",
+        (
+            _POLICY,
+            Parameter("snr_cap", NUMBER, "As `require(min_snr=)`."),
+            *_skipped(
+                "dataset_size",
+                "batch_size",
+                "optimizer",
+                "output_regulizer",
+                "comprecision_metric",
+                "compresions_markers",
+            ),
+        ),
+        _search,
+    ),
+    Command(POST, "finetune", parameters=_DISTILLATION, handler=_training, status=Status.NOT_OFFERED),
+    Command(POST, "train_encoding", parameters=_DISTILLATION, handler=_training, status=Status.NOT_OFFERED),
+    Command(
+        POST,
+        "adaround",
+        parameters=(
+            *_TRAINING,
+            Parameter("mode", choice(("train_4bit", "train_all"))),
+            Parameter("train_bias", FLAG),
+            *map(
+                Parameter, ["b_range", "bias_correction_count", "cache_compression", "decay_start", "shuffle", "warmup", "weight"]
+            ),
+        ),
+        handler=_training,
+        status=Status.NOT_OFFERED,
+    ),
+    Command(
+        CONFIG,
+        "checker_cfg",
+        parameters=(_POLICY, *map(Parameter, ("analyze_mode", "batch_norm_checker", "batch_size", "dataset_size"))),
+        status=Status.NOT_OFFERED,
+    ),
+    *(
+        Command(PRE, feature, status=Status.NOT_OFFERED)
+        for feature in ["dead_channels_removal", "dead_layers_removal", "quarot", "resolution_reduction", "smart_softmax_stats", "zero_static_channels"]
+    ),
+)

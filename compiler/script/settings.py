@@ -1,0 +1,214 @@
+"""Commands that set bit widths, calibration and the goals of a compile."""
+
+from dataclasses import replace
+
+from qc.compiler.recipe import Recipe
+from qc.compiler.script.command import Call, Command, Parameter, Status
+from qc.compiler.script.values import COUNT, INTERVAL, LAYERS, NUMBER, PATH, SHARE, choice, number
+from qc.ir.plan import FLOAT_BITS, Activations
+from qc.ir.target import TARGETS
+from qc.passes.precision.assign import PrecisionRule
+
+CONFIG = "model_optimization_config"
+NO_OPTIMIZATION = -100
+_BATCH_SIZE = Parameter(
+    "batch_size", COUNT, "Samples in one calibration run. It does not change the result. Default: 1."
+)
+_MODES = {
+    "float": (FLOAT_BITS,) * 3,
+    **{f"a{a}_w{w}": (a, w, a) for a in (8, 16) for w in (4, 8, 16)},
+    **{f"a{a}_w{w}_a{out}": (a, w, out) for a in (8, 16) for w in (4, 8, 16) for out in (8, 16)},
+}
+_CHIP_PARAMETERS = (
+    "activation_fit",
+    "bias_mode",
+    "max_bias_feed_repeat",
+    "max_elementwise_feed_repeat",
+    "null_channels_cutoff_factor",
+    "quantization_groups",
+)
+
+
+def _flavor(recipe: Recipe, call: Call) -> None:
+    if (level := call.get("optimization_level")) is not None:
+        if NO_OPTIMIZATION < level < 0:
+            raise call.error(
+                f"there is no level {level}", "optimization_level", "use 0 to 4, or -100 for no optimization"
+            )
+        recipe.level, recipe.level_span = level, call.spans["optimization_level"]
+    if (compression := call.get("compression_level")) is not None:
+        recipe.compression_ratio = compression / 5
+        recipe.wide_types = recipe.wide_types or (call.span if compression else None)
+    recipe.calibration.batch_size = call.get("batch_size", recipe.calibration.batch_size)
+
+
+def _quantization_param(recipe: Recipe, call: Call) -> None:
+    if "force_range_index" in call.arguments and "force_range_in" not in call.arguments:
+        raise call.error("force_range_index needs force_range_in", "force_range_index")
+    bits, activations = _MODES.get(call.get("precision_mode")), call.get("activations")
+    if bits and {4, 16} & set(bits):
+        recipe.wide_types = recipe.wide_types or call.spans["precision_mode"]
+    recipe.precision.append(
+        PrecisionRule(
+            call.get("layers"),
+            bits,
+            activations and Activations(activations),
+            call.get("weight_group_size"),
+            call.get("force_range_out"),
+            call.get("force_range_in"),
+            call.get("force_range_index"),
+        )
+    )
+
+
+def _calibration(recipe: Recipe, call: Call) -> None:
+    old = recipe.calibration
+    low, high = percentiles = call.get("percentiles", old.percentiles)
+    if low < 0 or high > 100:
+        raise call.error("percentiles go from 0 to 100", "percentiles")
+    recipe.calibration = replace(
+        old,
+        size=call.get("calibset_size", old.size),
+        batch_size=call.get("batch_size", old.batch_size),
+        dataset=call.path("dataset") or old.dataset,
+        method=call.get("method", old.method or ("percentile" if "percentiles" in call.arguments else None)),
+        percentiles=percentiles,
+        fit=call.get("fit", old.fit),
+        span=call.span,
+    )
+
+
+def _compression(recipe: Recipe, call: Call) -> None:
+    recipe.ratio_4bit = call.get("auto_4bit_weights_ratio", recipe.ratio_4bit)
+    recipe.ratio_16bit = call.get("auto_16bit_weights_ratio", recipe.ratio_16bit)
+    recipe.compression_order = call.get("order", recipe.compression_order)
+    if (recipe.ratio_4bit or 0) + recipe.ratio_16bit > 1 + 1e-9:
+        raise call.error("the 4-bit and 16-bit ratios add up to more than 1")
+    if recipe.ratio_4bit or recipe.ratio_16bit:
+        recipe.wide_types = recipe.wide_types or call.span
+    if call.get("order") == "sensitivity":
+        recipe.needs_samples.append(("order=sensitivity", call.spans["order"]))
+
+
+def _set_seed(recipe: Recipe, call: Call) -> None:
+    recipe.seed = call.get("seed")
+
+
+def _target(recipe: Recipe, call: Call) -> None:
+    recipe.target, wanted = call.get("name"), call.get("activation_type")
+    allowed = TARGETS[recipe.target].activation_types
+    if wanted not in (None, *allowed):
+        message = f"target {recipe.target} has no fast kernels for {wanted} activations"
+        raise call.error(message, "activation_type", f"use {' or '.join(allowed)}")
+
+
+def _require(recipe: Recipe, call: Call) -> None:
+    bounds = {key: call.get(key) for key in ("min_snr", "min_agreement", "max_size") if key in call.arguments}
+    recipe.requirement = replace(recipe.requirement, span=call.span, **bounds)
+    if recipe.requirement.on_accuracy:
+        recipe.needs_samples.append(("a `require` on accuracy", call.span))
+
+
+COMMANDS = (
+    Command(
+        "model_optimization_flavor",
+        doc="Chooses how hard the compiler works, and how small the result is.",
+        parameters=(
+            Parameter(
+                "optimization_level",
+                number(NO_OPTIMIZATION, 4, whole=True),
+                "-100 only calibrates; 0 also equalizes; 1, the default, adds the other steps that need no gradients. "
+                "2 to 4 run as 1, with a warning.",
+            ),
+            Parameter(
+                "compression_level", number(0, 5, whole=True), "A fifth of the weights at 4 bits for each. Default: 0."
+            ),
+            _BATCH_SIZE,
+        ),
+        handler=_flavor,
+    ),
+    Command(
+        "quantization_param",
+        doc="Sets the precision of layers.",
+        parameters=(
+            Parameter("layers", LAYERS, required=True),
+            Parameter(
+                "precision_mode", choice(_MODES), "Bits of the input, the weights and the output. Default: a8_w8."
+            ),
+            Parameter(
+                "activations", choice(map(str, Activations)), "Where a dense layer's input scale comes from. qc only."
+            ),
+            Parameter("weight_group_size", number(2, whole=True), "Weights of a channel that share a scale."),
+            Parameter("force_range_out", INTERVAL, "Replaces the calibrated range of the result."),
+            Parameter("force_range_in", INTERVAL, "Replaces that of the inputs, for all 8-bit layers that read them."),
+            Parameter(
+                "force_range_index", number(0, whole=True), "Limits `force_range_in` to one input, counted from 0."
+            ),
+            *(Parameter(name, status=Status.SKIPPED) for name in _CHIP_PARAMETERS),
+        ),
+        handler=_quantization_param,
+    ),
+    Command(
+        CONFIG,
+        "calibration",
+        "Says which samples are used, and how ranges are taken from them.",
+        (
+            Parameter("calibset_size", COUNT, "Samples to fit to, spread evenly over those given. Default: 64."),
+            _BATCH_SIZE,
+            Parameter("dataset", PATH, "The samples, unless `--calib` is given. qc only."),
+            Parameter(
+                "method",
+                choice(("auto", "minmax", "percentile", "entropy", "mse")),
+                "Default: auto from level 1, and minmax below. qc only.",
+            ),
+            Parameter("percentiles", INTERVAL, "For the percentile method. Default: [0.001, 99.999]. qc only."),
+            Parameter(
+                "fit",
+                choice(("stretch", "crop", "letterbox")),
+                "How image files get the input's size. Default: stretch. qc only.",
+            ),
+        ),
+        _calibration,
+    ),
+    Command(
+        CONFIG,
+        "compression_params",
+        "Assigns bit widths automatically, until a share of the parameters has them.",
+        (
+            Parameter("auto_4bit_weights_ratio", SHARE, "Overrides `compression_level`."),
+            Parameter("auto_16bit_weights_ratio", SHARE, "These layers become a16_w16."),
+            Parameter(
+                "order",
+                choice(("largest", "sensitivity")),
+                "Which layers go to 4 bits first: the largest (the default), or those with the least harm for each parameter. qc only.",
+            ),
+        ),
+        _compression,
+    ),
+    Command(
+        "set_seed",
+        doc="Seeds the choice of positions that weights are fitted on. `--seed` overrides it.",
+        parameters=(Parameter("seed", number(0, 2**53, whole=True), required=True),),
+        handler=_set_seed,
+    ),
+    Command(
+        "target",
+        doc="Names the runtime to compile for. qc only.",
+        parameters=(
+            Parameter("name", choice(TARGETS), required=True),
+            Parameter("activation_type", choice(("uint8", "int8"))),
+        ),
+        handler=_target,
+    ),
+    Command(
+        "require",
+        doc="Searches for the fastest mix of precisions that meets the bounds, and exits 4 if there is none. qc only.",
+        parameters=(
+            Parameter("min_snr", NUMBER, "dB, of the worst output or channel group."),
+            Parameter("min_agreement", SHARE, "Share of top-1 answers equal to the float model's."),
+            Parameter("max_size", number(0), "Bytes over those of the source model."),
+            Parameter("min_speedup", number(0), status=Status.NOT_OFFERED),
+        ),
+        handler=_require,
+    ),
+)

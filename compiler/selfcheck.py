@@ -1,0 +1,131 @@
+"""Ends a compile: writes the model, and measures the written file on ONNX Runtime before it takes its place."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from qc.compiler.recipe import Recipe
+from qc.compiler.report.layers import describe_layers
+from qc.compiler.report.report import LayerReport, Report, report_path
+from qc.ir.errors import InputError, InternalError, abridge
+from qc.ir.formats import input_formats
+from qc.ir.module import Module
+from qc.passes.context import Context
+from qc.runtime import metadata
+from qc.runtime.files import sha256, staged
+from qc.runtime.kernels import integer_kernels, load_with_kernels
+from qc.runtime.lowering import lower, lower_float
+from qc.runtime.metrics import Fidelity
+from qc.runtime.modelfile import ModelFile
+from qc.runtime.program import Program
+from qc.runtime.session import RuntimeRefusal, Session
+from qc.runtime.timing import made_up_feed, race
+
+COLLAPSED_SNR, LOW_SNR = 5.0, 10.0
+_TIMING_SECONDS = 0.4
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The float model that the result is held against."""
+
+    file: ModelFile
+    whole: Program | Path
+    judged: Program | Path
+    """The same, giving the tensors on which fidelity is measured."""
+
+    @classmethod
+    def of(cls, module: Module, file: ModelFile, *, unchanged: bool) -> "Reference":
+        """The user's own file where that has the same inputs and outputs, so that our rewrites are checked too."""
+        if unchanged and _loads(file.path):
+            return cls(file, file.path, file.path)
+        whole = lower_float(module)
+        try:
+            Session(whole, optimize=False)
+        except RuntimeRefusal as error:
+            raise RuntimeRefusal(
+                error.message, str(file.path), "cut the part at fault off with --end-node-names, or export it again"
+            ) from None
+        return cls(file, whole, lower_float(module, list(module.judged().values())) if module.probes else whole)
+
+
+def _loads(path: Path) -> bool:
+    try:
+        Session(path, optimize=False)
+    except RuntimeRefusal:
+        return False
+    return True
+
+
+def write_checked(
+    module: Module, recipe: Recipe, reference: Reference, script: Path | None, output: Path, ctx: Context
+) -> Report:
+    start, program = time.perf_counter(), lower(module)
+    hashes = sha256(reference.file.files), sha256(filter(None, [script]))
+    metadata.stamp(program.proto, module, *hashes, recipe.calibration.fit)
+    with staged(output.parent) as scratch:
+        path = scratch / output.name
+        program.save(path)
+        size = sum(each.stat().st_size for each in scratch.iterdir())
+        try:
+            session, optimized = load_with_kernels(path, threads=1)
+            fidelity = ctx.referee and ctx.referee.score(module, None if module.probes else session)
+        except RuntimeRefusal as error:
+            raise InternalError(f"the compiled model fails its own check: {error.message}") from None
+        layers = describe_layers(module, integer_kernels(optimized, program.integer_weights))
+        _warn(fidelity, layers, program, ctx)
+        speedup = _speedup(module, reference, session, ctx)
+        del session  # Windows cannot move a file that is open.
+        report = Report(
+            model=str(reference.file.path),
+            output=str(output),
+            target=module.target.name,
+            opset=module.opset,
+            source_sha256=hashes[0],
+            script_sha256=hashes[1],
+            inputs=tuple(metadata.describe_inputs(module)),
+            float_bytes=reference.file.size,
+            bytes=size,
+            fit_samples=ctx.fit.rows if ctx.fit else 0,
+            held_back_samples=ctx.held.rows if ctx.held else 0,
+            fidelity=fidelity,
+            speedup=speedup,
+            layers=layers,
+            decisions=tuple(ctx.decisions),
+            warnings=tuple(notice.message for notice in ctx.reporter.notices if notice.level == "warning"),
+            notes=tuple(notice.message for notice in ctx.reporter.notices if notice.level == "note"),
+            passes=(*ctx.timings, ("write-and-check", time.perf_counter() - start)),
+        )
+        (scratch / report_path(output).name).write_text(report.to_json(), encoding="utf-8")
+    return report
+
+
+def _warn(fidelity: Fidelity | None, layers: tuple[LayerReport, ...], program: Program, ctx: Context) -> None:
+    if unfused := [layer.name for layer in layers if layer.name in program.integer_weights and not layer.integer]:
+        ctx.reporter.warn(
+            f"this ONNX Runtime runs {abridge(unfused)} in float, though compiled for integers", fix="upgrade it"
+        )
+    if fidelity is None:
+        return
+    fix = "check the samples' preprocessing; `require(min_snr=20)` in the script finds the layers that need more bits"
+    if fidelity.snr is not None and fidelity.snr < LOW_SNR:
+        worst = min(fidelity.parts, key=lambda part: part.snr)
+        verdict = "THE RESULT HAS COLLAPSED" if worst.snr < COLLAPSED_SNR else "fidelity is low"
+        ctx.reporter.warn(f"{verdict}: '{worst.name}' has an SNR of {worst.snr:.1f} dB", fix=fix)
+    elif fidelity.snr is None and fidelity.agreement is not None and fidelity.agreement < 0.5:
+        ctx.reporter.warn(
+            f"THE RESULT HAS COLLAPSED: {fidelity.agreement:.0%} of its answers are the float model's", fix=fix
+        )
+
+
+def _speedup(module: Module, reference: Reference, session: Session, ctx: Context) -> float | None:
+    """None if there are no samples and the model refuses made-up input."""
+    try:
+        feed = ctx.fit[0] if ctx.fit else made_up_feed(input_formats(module))
+        return race([("float", Session(reference.whole, 1), feed), ("quantized", session, feed)], _TIMING_SECONDS)[
+            1
+        ].speedup
+    except InputError:
+        if ctx.fit:
+            raise
+        return None
