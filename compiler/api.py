@@ -88,12 +88,14 @@ def compile_job(job: Job, reporter: Reporter) -> Report:
     module, file = _float_module(job.model, recipe, job.options, ctx)
     _check_outputs(output, file.data_files)
     ctx.fit, ctx.held = calibration_samples(module, recipe, job.calib, reporter)
+    if ctx.fit is not None and not ctx.can_measure and recipe.level >= 0:
+        reporter.note("too few samples to choose steps by measuring, which takes about 32: safe defaults apply")
     reference = Reference.of(
         module, file, unchanged=not (recipe.changes_model or job.options.cuts or job.options.input_shapes)
     )
     if ctx.fit is not None:
         ctx.referee = Referee(reference.judged, ctx.held or ctx.fit.spread(_MOST_UNHELD))
-    run_passes(pipeline.quantization_passes(recipe, ctx), module, ctx)
+    run_passes(pipeline.quantization_passes(recipe, module, ctx, file.size), module, ctx)
     return write_checked(module, recipe, reference, job.script, output, ctx)
 
 
@@ -132,7 +134,7 @@ def _float_module(model: Path, recipe: Recipe, options: LoadOptions, ctx: Contex
     if recipe.wide_types and capped:
         message = f"4-bit and 16-bit types need opset {opsets.WIDE_TYPES}, but --opset is {options.max_opset}"
         raise InputError(message, recipe.wide_types, "raise or drop --opset, or use 8 bits")
-    if recipe.wide_types or (recipe.requirement.max_size is not None and not capped):
+    if recipe.wide_types or (recipe.requirement and not capped):
         options = replace(options, min_opset=opsets.WIDE_TYPES)
     patterns = [pattern for selector in recipe.selectors for pattern in selector.patterns if pattern.scope]
     if len(scopes := dict.fromkeys(pattern.scope for pattern in patterns)) > 1:

@@ -1,6 +1,15 @@
 """Which passes a recipe calls for, and in what order."""
 
+import math
+from dataclasses import replace
+
 from qc.compiler.recipe import Recipe
+from qc.ir.module import Module
+from qc.passes.accuracy.attempt import Attempt
+from qc.passes.accuracy.correct import Correct
+from qc.passes.accuracy.equalize import Equalize
+from qc.passes.accuracy.policy import Policy
+from qc.passes.accuracy.tokens import ChooseActivations, FitZeroPoints, Smooth
 from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.calibration.weights import ClipWeights, RoundWeights
 from qc.passes.canonicalize.affine import FoldAffine
@@ -16,7 +25,12 @@ from qc.passes.modify.nms.heads import ExposeHeads
 from qc.passes.precision.assign import AssignPrecision
 from qc.passes.precision.compress import Compress
 from qc.passes.precision.place import Place
+from qc.passes.precision.rescue import Rescue
+from qc.passes.precision.search import Search
+from qc.passes.precision.sensitivity import CompressBySensitivity
 
+_RESCUE_BELOW = (10.0, 18.0)
+"""dB, at levels 0 and 1."""
 CANONICALIZE: tuple[Pass, ...] = (FoldConstants(), Simplify(), FusePatterns(), FoldPad(), FoldAffine())
 
 
@@ -33,13 +47,74 @@ def float_passes(recipe: Recipe) -> list[Pass]:
     return steps
 
 
-def quantization_passes(recipe: Recipe, ctx: Context) -> list[Pass]:
+def quantization_passes(recipe: Recipe, module: Module, ctx: Context, source_bytes: int) -> list[Pass]:
     """From the float model to a complete plan."""
+    settings = recipe.calibration
+    calibrate = Calibrate(None, settings.percentiles, tuple(recipe.activation_clipping))
+    complete = (Place(), calibrate, RoundWeights())
+    by_sensitivity = recipe.compression_order == "sensitivity"
     steps: list[Pass] = [Simplify(), FoldAffine()] if recipe.changes_model else []
     steps.append(AssignPrecision(tuple(recipe.precision)))
     if recipe.weight_clipping:
         steps.append(ClipWeights(tuple(recipe.weight_clipping)))
-    steps += [Compress(bits, ratio) for bits, ratio in ((4, recipe.share_4bit), (16, recipe.ratio_16bit)) if ratio]
-    settings = recipe.calibration
-    method = "minmax" if settings.method in (None, "auto") else settings.method
-    return [*steps, Place(), Calibrate(method, settings.percentiles, tuple(recipe.activation_clipping)), RoundWeights()]
+    ratios = ((4, 0 if by_sensitivity else recipe.share_4bit), (16, recipe.ratio_16bit))
+    steps += [Compress(bits, ratio) for bits, ratio in ratios if ratio]
+    steps += [
+        Place(),
+        replace(calibrate, method=None if settings.method == "auto" else settings.method),
+        RoundWeights(),
+    ]
+    refit: tuple[Pass, ...] = ()
+    if ctx.fit is not None:
+        steps += _conditioning(recipe, module, complete)
+        if settings.method == "auto" or (settings.method is None and recipe.level >= 1):
+            steps += [
+                Attempt(
+                    f"ranges-by-{method}",
+                    (replace(calibrate, method=method), RoundWeights()),
+                    by_default=False,
+                    least_gain=gain,
+                )
+                for method, gain in (("mse", 0.0), ("percentile", 0.5))
+            ]
+        if by_sensitivity and recipe.share_4bit:
+            steps += [CompressBySensitivity(recipe.share_4bit, calibrate), *complete]
+        policies = recipe.rounding, recipe.bias_correction
+        correct = Correct(*(policy.layers(module, automatic=recipe.level >= 1) for policy in policies))
+        if correct.rounded or correct.centered:
+            refit = (correct,)
+            steps.append(Attempt(correct.name, refit, requested=any(policy.requested for policy in policies)))
+    if recipe.requirement:
+        steps.append(Search(recipe.requirement, source_bytes, calibrate, refit))
+    elif recipe.search.requested:
+        steps.append(Rescue(math.inf, calibrate, refit))
+    elif recipe.level >= 0 and recipe.search.overall == "allowed":
+        steps.append(Rescue(_RESCUE_BELOW[min(recipe.level, 1)], calibrate, refit))
+    return steps
+
+
+def _conditioning(recipe: Recipe, module: Module, complete: tuple[Pass, ...]) -> list[Pass]:
+    """Steps that make the activations easier to quantize. What the script names runs first, and stays."""
+    steps: list[Pass] = []
+    for requested in (True, False):
+        if layers := _scope(recipe.equalization, module, requested, allowed=recipe.level >= 0):
+            steps.append(Attempt("equalize", (Equalize(layers), *complete), requested=requested))
+    if layers := recipe.equalization.layers(module, automatic=recipe.level >= 0):
+        steps.append(Attempt("equalize-gated", (Equalize(layers, gated=True), *complete), least_gain=0.5))
+    if recipe.level >= 0:
+        steps.append(FitZeroPoints())
+    for requested in (True, False):
+        if layers := _scope(recipe.smoothing, module, requested, allowed=recipe.level >= 1):
+            steps.append(
+                Attempt("smooth", (Smooth(layers), FitZeroPoints(), *complete), by_default=False, requested=requested)
+            )
+    if recipe.level >= 1:
+        steps.append(Attempt("choose-activations", (ChooseActivations(), *complete), by_default=False, least_gain=-1.0))
+    return steps
+
+
+def _scope(policy: Policy, module: Module, requested: bool, *, allowed: bool) -> frozenset[str]:
+    """The layers for the requested run of a step, or for the automatic one. Empty if that run has nothing to add."""
+    enabled = policy.layers(module, automatic=False)
+    everything = policy.layers(module, automatic=allowed)
+    return enabled if requested else everything if everything != enabled else frozenset()

@@ -7,7 +7,7 @@ from enum import StrEnum
 import onnx_ir as ir
 
 from qc.ir.errors import InternalError
-from qc.ir.graph import Names, data_input, name_of, values
+from qc.ir.graph import Array, Names, data_input, name_of, values
 from qc.ir.inputs import InputChange
 from qc.ir.plan import FLOAT, Plan, Precision
 from qc.ir.statistics import Histogram, Statistics
@@ -77,7 +77,8 @@ class Module:
     """Tensors, by label, on which fidelity is judged in place of the outputs, as these cannot be subtracted."""
     statistics: dict[str, Statistics] = field(default_factory=dict)
     histograms: dict[str, Histogram] = field(default_factory=dict)
-    """What calibration saw in the float graph, by tensor name. A pass that changes a tensor updates or drops both."""
+    rows: dict[str, Array] = field(default_factory=dict)
+    """These three hold what was seen in the float graph, by tensor name. A pass that changes a tensor updates them."""
     names: Names = field(default_factory=Names)
 
     @property
@@ -150,6 +151,7 @@ class Module:
             input_changes=dict(self.input_changes),
             statistics=dict(self.statistics),
             histograms=dict(self.histograms),
+            rows=dict(self.rows),
             names=Names(self.names),
         )
 

@@ -30,9 +30,43 @@ class OpSpec:
     """The op shows that the model has been quantized before."""
 
 
-_ELEMENTWISE = ["Abs", "Celu", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "Log", "Mish", "Neg", "Pow", "Reciprocal", "Selu", "Softplus", "Softsign", "Sqrt", "Swish"]
-_RANDOM = ["Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
-_QUANTIZED = ["ConvInteger", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul", "QuantizeLinear"]
+_ELEMENTWISE = [
+    "Abs",
+    "Celu",
+    "Elu",
+    "Erf",
+    "Exp",
+    "Gelu",
+    "HardSigmoid",
+    "Log",
+    "Mish",
+    "Neg",
+    "Pow",
+    "Reciprocal",
+    "Selu",
+    "Softplus",
+    "Softsign",
+    "Sqrt",
+    "Swish",
+]
+_RANDOM = [
+    "Bernoulli",
+    "Dropout",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+]
+_QUANTIZED = [
+    "ConvInteger",
+    "DequantizeLinear",
+    "DynamicQuantizeLinear",
+    "MatMulInteger",
+    "QLinearConv",
+    "QLinearMatMul",
+    "QuantizeLinear",
+]
 _MOVING = ["DepthToSpace", "Expand", "Flatten", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze"]
 
 OPS: dict[str, OpSpec] = {

@@ -79,6 +79,15 @@ class Encoding:
         scale = float(np.float32((high - low if high - low > 1e-20 else 1.0) / levels))
         return cls(scale, min(levels, round(-low / scale)), bits)
 
+    @classmethod
+    def for_constant(cls, array: Array) -> Self:
+        """Whole 255ths stay exact."""
+        unit = cls.covering(0, 1)
+        return unit if unit.holds(array) else cls.covering(float(array.min()), float(array.max()))
+
+    def holds(self, array: Array) -> bool:
+        return np.allclose(self.dequantize(self.quantize(array)), array, rtol=1e-5, atol=0)
+
     @property
     def dtype(self) -> type[np.uint8] | type[np.uint16]:
         return np.uint8 if self.bits == 8 else np.uint16
@@ -159,13 +168,18 @@ class Plan:
     placement: Placement = field(default_factory=Placement)
     ranges: dict[str, Range] = field(default_factory=dict)
     """By tensor name."""
+    range_method: str = "minmax"
     token_zero_points: dict[str, int] = field(default_factory=dict)
     """By tensor name: the code of zero when each row is scaled on its own."""
     weights: dict[WeightKey, QuantizedWeight] = field(default_factory=dict)
 
     def copy(self) -> "Plan":
-        return Plan(
-            dict(self.precision), self.placement, dict(self.ranges), dict(self.token_zero_points), dict(self.weights)
+        return replace(
+            self,
+            precision=dict(self.precision),
+            ranges=dict(self.ranges),
+            token_zero_points=dict(self.token_zero_points),
+            weights=dict(self.weights),
         )
 
     def encoding(self, tensor: str) -> Encoding:

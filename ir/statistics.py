@@ -24,6 +24,9 @@ class Statistics:
     def finite(self) -> bool:
         return bool(np.isfinite(self.low).all() and np.isfinite(self.high).all())
 
+    def within(self, least: float, most: float) -> "Statistics":
+        return Statistics(self.low.clip(least, most), self.high.clip(least, most), self.power)
+
     def scaled(self, factors: Array) -> "Statistics":
         """Those of the tensor with each channel multiplied by a positive factor."""
         return Statistics(self.low * factors, self.high * factors, self.power * factors**2)

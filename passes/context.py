@@ -4,9 +4,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from qc.ir.errors import InternalError
-from qc.passes.referee import Referee
+from qc.ir.module import Module
+from qc.ir.plan import Plan
+from qc.passes.referee import Referee, before_softmax
+from qc.runtime.lowering import lower_float
 from qc.runtime.reporter import Reporter
 from qc.runtime.samples import Samples
+
+FEWEST_TO_CHOOSE_BY, _MOST_TO_CHOOSE_BY = 4, 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,32 @@ class Context:
     dump_folder: Path | None = None
     decisions: list[Decision] = field(default_factory=list)
     timings: list[tuple[str, float]] = field(default_factory=list)
+
+    _guide: Referee | None = None
+    _scores: list[tuple[Plan, float]] = field(default_factory=list)
+
+    @property
+    def can_measure(self) -> bool:
+        """Whether enough samples are held back to choose between two plans."""
+        return self.held is not None and self.held.rows >= FEWEST_TO_CHOOSE_BY
+
+    def guide(self, module: Module) -> Referee:
+        """The referee for choices. It takes few samples, and looks at logits in place of probabilities."""
+        if self._guide is None:
+            samples = (self.held or self.samples).spread(_MOST_TO_CHOOSE_BY)
+            same = (
+                self.referee and len(samples) == len(self.referee.samples) and before_softmax(module) == module.judged()
+            )
+            reference = lower_float(module, list(before_softmax(module).values()))
+            self._guide = self.referee if self.referee and same else Referee(reference, samples, before_softmax)
+        return self._guide
+
+    def snr(self, module: Module) -> float:
+        """The guide's verdict on a complete plan. The last two are remembered."""
+        known = next((snr for plan, snr in self._scores if plan == module.plan), None)
+        snr = self.guide(module).snr(module) if known is None else known
+        self._scores = [*self._scores[-1:], (module.plan.copy(), snr)]
+        return snr
 
     @property
     def samples(self) -> Samples:

@@ -20,6 +20,11 @@ class Pass(ABC):
     provides: ClassVar[frozenset[Fact]] = frozenset()
     invalidates: ClassVar[frozenset[Fact]] = frozenset()
 
+    @property
+    def title(self) -> str:
+        """What timings and dumps call it."""
+        return self.name
+
     @abstractmethod
     def run(self, module: Module, ctx: Context) -> None: ...
 
@@ -37,7 +42,7 @@ def run_passes(steps: Iterable[Pass], module: Module, ctx: Context) -> None:
     for step in steps:
         start = time.perf_counter()
         apply([step], module, ctx)
-        finish_stage(step.name, module, ctx, time.perf_counter() - start)
+        finish_stage(step.title, module, ctx, time.perf_counter() - start)
 
 
 def finish_stage(name: str, module: Module, ctx: Context, seconds: float) -> None:

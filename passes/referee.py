@@ -1,9 +1,12 @@
 """Scores a plan on the real runtime, against the float model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeAlias
 
-from qc.ir.graph import Array
+import onnx_ir as ir
+
+from qc.ir.graph import Array, data_input, op_of
 from qc.ir.module import Module
 from qc.runtime.lowering import lower
 from qc.runtime.metrics import Comparison, Fidelity
@@ -12,28 +15,54 @@ from qc.runtime.samples import Samples
 from qc.runtime.samples.arrays import Spool, Stack
 from qc.runtime.session import Session
 
+View: TypeAlias = Callable[[Module], dict[str, ir.Value]]
+"""Picks the tensors to compare, by label."""
+
+
+def before_softmax(module: Module) -> dict[str, ir.Value]:
+    """The judged tensors, with logits in place of probabilities, of which a few samples tell next to nothing."""
+    found = module.judged()
+    for label, value in found.items():
+        while (node := value.producer()) and op_of(node) in (
+            "Identity",
+            "Cast",
+            "Reshape",
+            "Flatten",
+            "Softmax",
+            "ArgMax",
+        ):
+            value = data_input(node)
+            if op_of(node) in ("Softmax", "ArgMax") and value.dtype == ir.DataType.FLOAT:
+                found[label] = value
+    return found
+
 
 class Referee:
-    """Keeps the float model's outputs for some samples, on disk."""
+    """Keeps the float model's results for some samples, on disk."""
 
-    def __init__(self, reference: Program | Path, samples: Samples) -> None:
-        self.samples, spool, session = samples, Spool(), Session(reference)
+    def __init__(self, reference: Program | Path, samples: Samples, view: View = Module.judged) -> None:
+        self.samples, self._view, spool, session = samples, view, Spool(), Session(reference)
         self._expected: list[list[Stack | None]] = [
             [spool.add(output) if _is_numeric(output) else None for output in session.run(feed)] for feed in samples
         ]
 
-    def expected(self) -> Iterator[list[Array | None]]:
-        return ([stack and stack.whole() for stack in outputs] for outputs in self._expected)
-
-    def load(self, module: Module) -> Session:
-        """The module as planned, with the judged tensors for outputs."""
-        return Session(lower(module, list(module.judged().values())))
+    def results(
+        self, module: Module, session: Session | None = None
+    ) -> Iterator[tuple[list[Array | None], list[Array]]]:
+        """For each sample, what the float model gives and what the module gives as planned."""
+        session = session or Session(lower(module, list(self._view(module).values())))
+        for feed, stacks in zip(self.samples, self._expected, strict=True):
+            yield [stack and stack.whole() for stack in stacks], session.run(feed)
 
     def score(self, module: Module, session: Session | None = None) -> Fidelity:
-        session, comparison = session or self.load(module), Comparison(module.judged())
-        for sample, feed, want in zip(self.samples.items, self.samples, self.expected(), strict=True):
-            comparison.add(want, session.run(feed), sample.rows)
+        comparison = Comparison(self._view(module))
+        for sample, (want, got) in zip(self.samples.items, self.results(module, session), strict=True):
+            comparison.add(want, got, sample.rows)
         return comparison.result()
+
+    def snr(self, module: Module) -> float:
+        """0 if no output holds real numbers."""
+        return self.score(module).snr or 0.0
 
 
 def _is_numeric(output: object) -> bool:

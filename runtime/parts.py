@@ -13,6 +13,7 @@ from qc.ir.graph import Array, attribute, data_input, dims, is_constant, op_of, 
 from qc.ir.ops import spec
 
 MAX_PARTS = 8
+_BOX = 4
 _PIXELS = 8.0
 _SEARCH_DEPTH = 12
 
@@ -43,7 +44,7 @@ def find_split(value: ir.Value | None, example: Array) -> Split | None:
 
 
 def _is_short(split: Split, example: Array) -> bool:
-    return split.bounds[-1] <= max(min(example.shape[1:]), 256)
+    return split.bounds[-1] <= min(example.shape[1:]) or _BOX in split.bounds[:3]
 
 
 def _by_structure(value: ir.Value, depth: int) -> dict[int, tuple[int, ...]]:

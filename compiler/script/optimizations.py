@@ -46,7 +46,26 @@ _DISTILLATION = (
     Parameter("labels", PATH),
     *map(
         Parameter,
-        ["bias_only", "decay_epochs", "decay_rate", "force_pruning", "layers_to_freeze", "log_debug_data", "lr_schedule_type", "meta_arch", "native_activations", "native_layers", "optimizer", "shuffle", "stop_gradient_at_loss", "train_scales", "val_batch_size", "val_images", "warmup_lr", "warmup_strategy"],
+        [
+            "bias_only",
+            "decay_epochs",
+            "decay_rate",
+            "force_pruning",
+            "layers_to_freeze",
+            "log_debug_data",
+            "lr_schedule_type",
+            "meta_arch",
+            "native_activations",
+            "native_layers",
+            "optimizer",
+            "shuffle",
+            "stop_gradient_at_loss",
+            "train_scales",
+            "val_batch_size",
+            "val_images",
+            "warmup_lr",
+            "warmup_strategy",
+        ],
     ),
 )
 
@@ -178,7 +197,8 @@ COMMANDS = (
             Parameter("mode", choice(("train_4bit", "train_all"))),
             Parameter("train_bias", FLAG),
             *map(
-                Parameter, ["b_range", "bias_correction_count", "cache_compression", "decay_start", "shuffle", "warmup", "weight"]
+                Parameter,
+                ["b_range", "bias_correction_count", "cache_compression", "decay_start", "shuffle", "warmup", "weight"],
             ),
         ),
         handler=_training,
@@ -192,6 +212,13 @@ COMMANDS = (
     ),
     *(
         Command(PRE, feature, status=Status.NOT_OFFERED)
-        for feature in ["dead_channels_removal", "dead_layers_removal", "quarot", "resolution_reduction", "smart_softmax_stats", "zero_static_channels"]
+        for feature in [
+            "dead_channels_removal",
+            "dead_layers_removal",
+            "quarot",
+            "resolution_reduction",
+            "smart_softmax_stats",
+            "zero_static_channels",
+        ]
     ),
 )

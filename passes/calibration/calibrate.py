@@ -41,11 +41,13 @@ class Calibrate(Pass):
     provides = frozenset({Fact.RANGES})
     invalidates = frozenset({Fact.WEIGHTS})
 
-    method: str = "minmax"
+    method: str | None = None
+    """None keeps the one that the plan has."""
     percentiles: tuple[float, float] = methods.DEFAULT_PERCENTILES
     clipping: tuple[ClipRule, ...] = ()
 
     def run(self, module: Module, ctx: Context) -> None:
+        module.plan.range_method = self.method or module.plan.range_method
         while True:
             tensors = _open_tensors(module)
             gather_statistics(module, ctx, tensors)
@@ -63,7 +65,7 @@ class Calibrate(Pass):
     def _mode(self, module: Module, value: ir.Value, rules: dict[str, ClipRule]) -> str:
         if rule := rules.get(name_of(value)):
             return "minmax" if rule.mode == "disabled" else rule.mode.removesuffix("_force")
-        return "minmax" if module.plan.placement.rounded.get(name_of(value)) == 16 else self.method
+        return "minmax" if module.plan.placement.rounded.get(name_of(value)) == 16 else module.plan.range_method
 
     def _choose(self, module: Module, value: ir.Value, mode: str, values: tuple[float, float]) -> tuple[float, float]:
         if mode == "manual":

@@ -1,6 +1,8 @@
 """Streams samples through the float graph and summarizes the tensors that are asked for."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -19,6 +21,7 @@ from qc.runtime.session import RuntimeRefusal, Session
 BINS = 4096
 BATCH_BYTES = 512 << 20
 """A batch is cut down until the observed tensors fit in this."""
+_ROW_SAMPLES = 16
 _BLOCK = 1 << 16
 
 
@@ -42,6 +45,17 @@ def gather_histograms(module: Module, ctx: Context, tensors: Sequence[ir.Value])
             zeros[index] += _count(array.reshape(-1), *bounds[index], counts[index])
     for index, value in enumerate(missing):
         module.histograms[name_of(value)] = Histogram(*bounds[index], counts[index], zeros[index])
+
+
+def sample_rows(module: Module, ctx: Context, tensors: Sequence[ir.Value], most: int) -> list[Array]:
+    """For each tensor, about `most` rows along its last axis, drawn evenly from the samples."""
+    generator, picked = np.random.default_rng(ctx.seed), [list[Array]() for _ in tensors]
+    few = replace(ctx, fit=ctx.samples.spread(_ROW_SAMPLES), batch_size=1)
+    for arrays in _stream(module, few, tensors, "sample rows"):
+        for rows, array in zip(picked, arrays, strict=True):
+            flat = array.reshape(-1, array.shape[-1])
+            rows.append(flat[generator.permutation(len(flat))[: math.ceil(most / len(few.samples))]])
+    return [np.concatenate(rows) for rows in picked]
 
 
 def useful_range(module: Module, value: ir.Value) -> tuple[float, float]:

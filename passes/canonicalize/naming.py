@@ -14,7 +14,20 @@ from qc.ir.weighted import kind_of, weights_of
 from qc.passes.context import Context
 from qc.passes.manager import Pass
 
-_RANKS = ["conv", "deconv", "dw", "fc", "concat", "ew_add", "feature_splitter", "matmul", "maxpool", "avgpool", "resize", "softmax"]
+_RANKS = [
+    "conv",
+    "deconv",
+    "dw",
+    "fc",
+    "concat",
+    "ew_add",
+    "feature_splitter",
+    "matmul",
+    "maxpool",
+    "avgpool",
+    "resize",
+    "softmax",
+]
 _LONGEST_ACTIVATION = 12
 
 

@@ -22,7 +22,7 @@ from qc.ir.graph import (
 )
 from qc.ir.module import Fact, Module
 from qc.ir.ops import clamp_bounds, moves
-from qc.ir.plan import Activations, Placement, Range, Slot
+from qc.ir.plan import Activations, Encoding, Placement, Range, Slot
 from qc.ir.weighted import Form, Weighted, linear
 from qc.passes.context import Context
 from qc.passes.manager import Pass
@@ -157,9 +157,12 @@ class _Placer:
         if op_of(node) not in self.module.target.integer_ops or is_constant(node.inputs[0]):
             return False
         constants = [array for array in map(constant, node.inputs) if array is not None]
-        if op_of(node) == "Add" and constants:
-            return bool(constants[0].size and np.abs(constants[0]).max() < _LARGEST_ADDEND)
-        return not constants
+        if not constants or op_of(node) == "Concat":
+            return not constants
+        array = constants[0]
+        if array.dtype != np.float32 or not array.size or not np.abs(array).max() < _LARGEST_ADDEND:
+            return False
+        return op_of(node) == "Add" or Encoding.for_constant(array).holds(array)
 
     def _inputs_are_at_hand(self, node: ir.Node) -> bool:
         """Whether the op would cost less in integers than the conversions around it in float."""

@@ -189,7 +189,7 @@ class _Walk:
         if array is None:
             return self.tensors.fusable(value)
         row = _as_whole_row(node, value)
-        encoding = Encoding.covering(float(array.min()), float(array.max()))
+        encoding = Encoding.for_constant(array)
         return self.tensors.dequantize(self.emit.constant(encoding.quantize(array if row is None else row)), encoding)
 
     def _produce(self, node: ir.Node, value: ir.Value, name: str) -> None:

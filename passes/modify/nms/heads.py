@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from qc.ir.errors import InputError, abridge
@@ -14,9 +15,6 @@ from qc.ir.weighted import linear
 from qc.passes.context import Context
 from qc.passes.manager import Pass
 from qc.passes.modify.nms.config import Decoder, NmsConfig
-
-_DECODING_WEIGHTS = 64
-"""A layer with no more weights than this, such as YOLOv8's bin expectation, is part of the decoding."""
 
 
 @dataclass(frozen=True)
@@ -155,9 +153,8 @@ def _last_convolutions(module: Module) -> dict[str, ir.Value]:
     last = []
     for node in reversed(module.graph):
         item, followed = linear(node), not inner.isdisjoint(node.outputs)
-        learned = item is not None and (
-            item.bias is not None or math.prod(item.shape) > _DECODING_WEIGHTS or item.shape[0] > 1
-        )
+        # YOLOv8 takes the expectation over its bins with a convolution whose weights are 0, 1, 2 and so on.
+        learned = item is not None and not np.array_equal(item.weight.ravel(), np.arange(item.weight.size))
         if item and learned and not followed and len(item.shape) == 4:
             last.append(module.layer_of(node))
         if (learned or followed) and op_of(node) != "Shape":

@@ -1,0 +1,145 @@
+"""Rescales channels between layers, so that quiet ones get more of a tensor's 256 levels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qc.ir.builder import Builder
+from qc.ir.graph import Array, constant, data_input, name_of, op_of, prune, rank
+from qc.ir.module import Fact, Module
+from qc.ir.ops import responsive_range
+from qc.ir.shapes import infer_shapes
+from qc.ir.weighted import Form, Weighted
+from qc.passes.accuracy.links import Links, find_links
+from qc.passes.calibration.observe import gather_statistics
+from qc.passes.context import Context
+from qc.passes.manager import Pass
+
+_DEPTHWISE_STRENGTH, _MOST_HEADROOM = 0.85, 128.0
+_DENSE_MARGIN = 3.0
+_WORTH_A_MUL = 2.0
+
+
+@dataclass(frozen=True)
+class Equalize(Pass):
+    """Scale a channel up in the layer that makes it, and down in those that read it.
+
+    Weights have a scale for each output channel, so the maker loses nothing, and neither does a depthwise reader.
+    No channel is brought all the way to its tensor's peak: one that was quiet in calibration may not stay so.
+    """
+
+    name = "equalize"
+    requires = frozenset({Fact.PLACEMENT})
+    invalidates = frozenset({Fact.PLACEMENT, Fact.RANGES, Fact.WEIGHTS})
+
+    layers: frozenset[str]
+    gated: bool = False
+    """Work on the channels that pass through a SiLU or HardSwish, which then takes one more Mul; else on the others."""
+
+    def run(self, module: Module, ctx: Context) -> None:
+        links, slots = find_links(module, self.layers), module.plan.placement.slots
+        gated = np.zeros(len(links.free), bool)
+        for node in links.gates:
+            gated[links.labels[data_input(node)]] = True
+        free = links.free & (gated == self.gated)
+        if not free.any():
+            return
+        tensors = [value for value in links.labels if name_of(value) in slots]
+        gather_statistics(module, ctx, tensors)
+        scales = np.where(free, _scales(links, _relative_peaks(module, links, tensors)), 1)
+        for node in links.gates:
+            ids = links.labels[data_input(node)]
+            if np.exp(np.log(scales[ids]).mean()) < _WORTH_A_MUL:
+                scales[ids] = 1
+        # The Mul before a gate is exact in 8 bits if it holds whole 255ths.
+        scales[gated] = 255 / np.ceil(255 / scales[gated] - 1e-9)
+        _rescale(module, links, scales)
+
+
+def _scales(links: Links, peaks: Array) -> Array:
+    headroom, use = 1 / np.maximum(peaks, 1e-4), _dense_use(links)
+    for_depthwise = np.minimum(headroom, _MOST_HEADROOM) ** _DEPTHWISE_STRENGTH
+    # A dense reader pays in the resolution of its weights, so there a channel is scaled only if it is quiet and its
+    # weights are large, against those of the loud channels of its tensor.
+    usual = np.bincount(links.family, use * peaks) / np.maximum(np.bincount(links.family, peaks * (use > 0)), 1e-30)
+    for_dense = np.minimum(np.sqrt(headroom * use / np.maximum(usual[links.family], 1e-30)), headroom) / _DENSE_MARGIN
+    return np.where(peaks > 0, np.maximum(np.where(use > 0, for_dense, for_depthwise), 1), 1)
+
+
+def _relative_peaks(module: Module, links: Links, tensors: list[ir.Value]) -> Array:
+    """For each label, the largest share that it takes of the range of any quantized tensor."""
+    peaks = np.zeros(len(links.free))
+    for value in tensors:
+        seen, (least, most), ids = module.statistics[name_of(value)], responsive_range(value), links.labels[value]
+        if len(seen.low) != len(ids) or not seen.finite:
+            np.maximum.at(peaks, ids, 1.0)
+            continue
+        low, high = np.clip(seen.low, least, 0), np.clip(seen.high, 0, most)
+        # The lesser side of the range may grow to a quarter of the greater, which costs the loudest channel little.
+        floor = max(-low.min(), high.max(), 1e-30) / 4
+        np.maximum.at(peaks, ids, np.maximum(-low / max(-low.min(), floor), high / max(high.max(), floor)))
+    return peaks
+
+
+def _dense_use(links: Links) -> Array:
+    """For each label, how large its weights are in the readers that are not depthwise, or 0 if there are none."""
+    use = np.zeros(len(links.free))
+    for item in links.layers:
+        if item.input in links.labels and not item.depthwise:
+            np.maximum.at(use, links.labels[item.input], column_sizes(item))
+    return use
+
+
+def column_sizes(item: Weighted) -> Array:
+    """The size of each input channel's weights against their rows' peaks, with the largest at 1."""
+    if item.form is Form.DECONV:
+        sizes = np.abs(item.weight).reshape(item.in_channels, -1).max(axis=1)
+    else:
+        matrix = np.abs(item.matrix())
+        matrix /= np.maximum(matrix.max(axis=1, keepdims=True), 1e-30)
+        sizes = np.sqrt(
+            np.square(matrix).reshape(item.groups, -1, item.in_channels // item.groups).mean(axis=1).ravel()
+        )
+    return np.asarray(np.maximum(sizes / max(sizes.max(), 1e-30), 1e-4))
+
+
+def _rescale(module: Module, links: Links, scales: Array) -> None:
+    changed = {value: scales[ids] for value, ids in links.labels.items() if np.any(scales[ids] != 1)}
+    responsive = {value: responsive_range(value) for value in changed}
+    for item in links.layers:
+        if item.input in changed:
+            item.scale_inputs(module, 1 / changed[item.input])
+        if item.output in changed:
+            item.scale_outputs(module, changed[item.output])
+        if item.input in changed or item.output in changed:
+            module.plan.weights.pop(item.key, None)
+    for node in links.addends:
+        if (source := data_input(node)) in changed:
+            addend = np.asarray(constant(node.inputs[1])) * _along_channels(source, changed[source])
+            Builder(module, node).set_input(1, addend, "addend")
+    for node in links.gates:
+        if (source := data_input(node)) in changed:
+            _compensate(module, node, _along_channels(source, 1 / changed[source]))
+    for value, factors in changed.items():
+        module.histograms.pop(name_of(value), None)
+        if seen := module.statistics.pop(name_of(value), None):
+            module.statistics[name_of(value)] = seen.within(*responsive[value]).scaled(factors)
+    prune(module.graph)
+    infer_shapes(module.model)
+
+
+def _along_channels(value: ir.Value, factors: Array) -> Array:
+    return factors.astype(np.float32).reshape(-1, *(1,) * ((rank(value) or 2) - 2))
+
+
+def _compensate(module: Module, gate: ir.Node, factors: Array) -> None:
+    """x × g(x) is linear in its first x, so only the gate needs the channels at their old size."""
+    builder, source = Builder(module, gate), data_input(gate)
+    restored = builder.op("Mul", source, factors)
+    if op_of(gate) != "HardSwish":
+        gate.replace_input_with(0, restored)
+        return
+    gate.op_type = "Mul"
+    gate.resize_inputs(2)
+    gate.replace_input_with(1, builder.op("HardSigmoid", restored, alpha=1 / 6, beta=0.5))

@@ -1,0 +1,65 @@
+"""The rows that a layer multiplies by its weight matrix, at chosen positions."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from qc.ir.graph import Array, attribute
+from qc.ir.weighted import Form, Weighted
+
+
+@dataclass(frozen=True)
+class Patches:
+    """Positions in one sample of a layer's input."""
+
+    index: Array
+    """[rows, taps]: into the input with its channels last and all other axes flattened."""
+    outside: Array | None
+    """Where that is padding."""
+
+    @classmethod
+    def choose(cls, item: Weighted, shape: tuple[int, ...], most: int, generator: np.random.Generator) -> "Patches":
+        if item.form is not Form.CONV:
+            return cls(_some(math.prod(shape[:-1]), most, generator)[:, None], None)
+        sizes, kernel = np.array(shape[2:]), np.array(item.shape[2:])
+        strides, dilations = (np.array(attribute(item.node, key, [1] * len(sizes))) for key in ("strides", "dilations"))
+        before, counts = _geometry(item, sizes, (kernel - 1) * dilations + 1, strides)
+        image, *where = np.unravel_index(_some(shape[0] * int(counts.prod()), most, generator), (shape[0], *counts))
+        taps = np.indices(tuple(kernel)).reshape(len(sizes), 1, -1) * dilations[:, None, None]
+        points = (np.array(where) * strides[:, None] - before[:, None])[:, :, None] + taps
+        outside = ((points < 0) | (points >= sizes[:, None, None])).any(axis=0)
+        index = np.ravel_multi_index((image[:, None], *points), (shape[0], *sizes), mode="clip")
+        return cls(np.asarray(index), np.asarray(outside) if outside.any() else None)
+
+    def gather(self, item: Weighted, data: Array) -> Array:
+        """[rows, taps, channels]. Padding is not yet zero."""
+        if item.form is not Form.CONV:
+            return np.asarray(data.reshape(-1, data.shape[-1])[self.index])
+        planes = data.reshape(*data.shape[:2], -1)
+        if self.index.size * 4 > planes.shape[0] * planes.shape[2]:
+            return np.asarray(np.ascontiguousarray(planes.transpose(0, 2, 1)).reshape(-1, planes.shape[1])[self.index])
+        image, place = np.divmod(self.index, planes.shape[2])
+        return np.asarray(planes[image, :, place])
+
+    def rows(self, item: Weighted, gathered: Array) -> Array:
+        """[groups, rows, columns], in the order of `Weighted.matrix`."""
+        if self.outside is not None:
+            gathered[self.outside] = 0
+        count, taps, _ = gathered.shape
+        return gathered.reshape(count, taps, item.groups, -1).transpose(2, 0, 1, 3).reshape(item.groups, count, -1)
+
+
+def _some(total: int, most: int, generator: np.random.Generator) -> Array:
+    return np.arange(total) if total <= most else np.sort(generator.choice(total, most, replace=False))
+
+
+def _geometry(item: Weighted, sizes: Array, extents: Array, strides: Array) -> tuple[Array, Array]:
+    """The padding before each spatial axis, and the size of the output."""
+    mode = attribute(item.node, "auto_pad", "NOTSET")
+    if mode.startswith("SAME"):
+        counts = -(-sizes // strides)
+        total = np.maximum((counts - 1) * strides + extents - sizes, 0)
+        return total // 2 if mode == "SAME_UPPER" else total - total // 2, counts
+    before, after = np.array(attribute(item.node, "pads", [0] * 2 * len(sizes))).reshape(2, -1)
+    return before, (sizes + before + after - extents) // strides + 1

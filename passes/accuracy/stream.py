@@ -1,0 +1,90 @@
+"""Carries samples through a model one stretch at a time, so that each layer runs once however deep the model is."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qc.ir.graph import Array, ancestors, is_constant, name_of, reads
+from qc.ir.module import Module
+from qc.runtime.lowering import lower_segment
+from qc.runtime.samples import Samples
+from qc.runtime.samples.arrays import Spool, Stack
+from qc.runtime.session import Session
+
+MEMORY_BYTES = 384 << 20
+"""What one stream keeps in memory. Further tensors go to a temporary file."""
+
+
+class _Shelf:
+    """One tensor, for every sample."""
+
+    def __init__(self, on_disk: bool) -> None:
+        self._spool, self.bytes = Spool() if on_disk else None, 0
+        self._items: list[Any] = []
+
+    def add(self, item: object) -> None:
+        if self._spool and isinstance(item, np.ndarray) and not item.dtype.hasobject:
+            self._items.append(self._spool.add(item))
+        else:
+            self._items.append(item)
+            self.bytes += getattr(item, "nbytes", 0)
+
+    def __getitem__(self, index: int) -> Any:
+        item = self._items[index]
+        return item.whole() if isinstance(item, Stack) else item
+
+
+class Stream:
+    """Runs `module` as its plan stands when each stretch is asked for."""
+
+    def __init__(self, module: Module, samples: Samples, stops: Sequence[ir.Value]) -> None:
+        """`stops` are the tensors that will be asked for."""
+        self._module, self._count = module, len(samples)
+        self._position = {node: index for index, node in enumerate(module.graph)}
+        self._shelves: dict[ir.Value, _Shelf] = {}
+        self._readers: dict[ir.Value, int] = {}
+        """How many nodes and stops have yet to read each tensor."""
+        for value in (*stops, *(value for node in ancestors(stops) for value in reads(node))):
+            self._readers[value] = self._readers.get(value, 0) + 1
+        inputs = [value for value in module.graph.inputs if value in self._readers]
+        self._store(inputs, ([feed[name_of(value)] for value in inputs] for feed in samples))
+
+    def read(self, value: ir.Value) -> Iterator[Array]:
+        """The tensor for each sample, as codes if that is how it is made."""
+        if value not in self._shelves:
+            self._advance(value)
+        shelf = self._shelves[value]
+        self._release(value)
+        return (shelf[index] for index in range(self._count))
+
+    def _advance(self, target: ir.Value) -> None:
+        nodes = sorted(ancestors([target], self._shelves), key=self._position.__getitem__)
+        read = [value for node in nodes for value in reads(node) if not is_constant(value)]
+        sources = {value: self._shelves[value] for value in read if value in self._shelves}
+        for value in read:
+            self._release(value)
+        kept = [value for node in nodes for value in node.outputs if self._readers.get(value)]
+        examples = {value: shelf[0] for value, shelf in sources.items()}
+        session = Session(lower_segment(self._module, nodes, examples, kept))
+        feeds = ({name_of(value): shelf[index] for value, shelf in sources.items()} for index in range(self._count))
+        # Copies, as ONNX Runtime's arrays keep the whole arena of their session alive.
+        self._store(
+            kept, ([np.array(x) if isinstance(x, np.ndarray) else x for x in session.run(feed)] for feed in feeds)
+        )
+
+    def _store(self, values: list[ir.Value], results: Iterator[list[Any]]) -> None:
+        held = sum(shelf.bytes for shelf in self._shelves.values())
+        for index, items in enumerate(results):
+            for value, item in zip(values, items, strict=True):
+                if not index:
+                    size = getattr(item, "nbytes", 0) * self._count
+                    self._shelves[value] = _Shelf(on_disk=held + size > MEMORY_BYTES)
+                    held += size if held + size <= MEMORY_BYTES else 0
+                self._shelves[value].add(item)
+
+    def _release(self, value: ir.Value) -> None:
+        self._readers[value] -= 1
+        if not self._readers[value]:
+            self._shelves.pop(value, None)

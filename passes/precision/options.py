@@ -1,0 +1,92 @@
+"""The precisions open to each layer, with estimates of what they cost, and the best pick among them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import csr_array
+
+from qc.ir.graph import dims
+from qc.ir.module import Module
+from qc.ir.plan import FLOAT_BITS, Precision
+from qc.ir.weighted import weighted_layers
+
+_OPEN_SIZE = 32
+_CONVERSION_MACS = 16
+"""Taking one element to float and back costs about as much as this many multiply-adds."""
+_NOISE_OVER_8_BITS = {4: 100.0, 8: 1.0, 16: 2.0**-16, FLOAT_BITS: 0.0}
+"""At 4 bits the step is 16 times larger, but scales are clipped to suit it."""
+_REASON = "needed to meet the `require`"
+
+
+@dataclass(frozen=True)
+class Option:
+    layer: str
+    precision: Precision
+    noise: float
+    delay: float
+    """Multiply-adds' worth of time over the integer kernel's."""
+    bytes: float
+
+
+def list_options(
+    module: Module,
+    free: Mapping[str, Precision],
+    harm: Mapping[str, float],
+    weight_harm: Mapping[str, float],
+    wide_types: bool,
+) -> list[Option]:
+    """`harm` is each layer's noise as it stands, and `weight_harm` that of its 8-bit weights alone."""
+    elements, work = dict.fromkeys(free, 0), dict.fromkeys(free, 0.0)
+    for item in weighted_layers(module.graph):
+        if (name := module.layer_of(item.node)) in free:
+            elements[name] += math.prod(item.shape)
+            if item.has_kernel:
+                outputs = _elements(item.output, item.out_channels)
+                conversions = _CONVERSION_MACS * (outputs + _elements(item.input, item.in_channels))
+                work[name] = outputs * math.prod(item.shape) / item.out_channels + conversions
+    options = []
+    for name, current in free.items():
+        from_weights = min(weight_harm[name], harm[name])
+        for bits in (4, 8, 16, FLOAT_BITS) if wide_types else (8, FLOAT_BITS):
+            noise, size = from_weights * _NOISE_OVER_8_BITS[bits], elements[name] * bits / 8
+            changed = current if bits == current.weight_bits else replace(current, weight_bits=bits, source="require")
+            if not current.integer:
+                options.append(Option(name, changed, noise, 0.0, size))
+                continue
+            options.append(Option(name, changed.in_float("require", _REASON), noise, work[name], size))
+            if bits <= 8:
+                options.append(Option(name, changed, noise + harm[name] - from_weights, 0.0, size))
+    return options
+
+
+def _elements(value: ir.Value, channels: int) -> int:
+    shape = dims(value)
+    return channels * _OPEN_SIZE if shape is None else math.prod(size or _OPEN_SIZE for size in shape[1:])
+
+
+def choose(options: list[Option], max_noise: float | None, max_bytes: float) -> list[Option] | None:
+    """One option a layer: the least delay, then the fewest bytes. With no bound on noise, the least noise instead."""
+    layers = {name: index for index, name in enumerate(dict.fromkeys(option.layer for option in options))}
+    noise, delay, size = (np.array([getattr(option, key) for option in options]) for key in ("noise", "delay", "bytes"))
+    owner = csr_array((np.ones(len(options)), ([layers[option.layer] for option in options], np.arange(len(options)))))
+    constraints = [LinearConstraint(owner, 1, 1), LinearConstraint(size / size.max(), ub=max_bytes / size.max())]
+    if max_noise is None:
+        cost = noise / max(noise.max(), 1e-30) * 1e3 + size / size.sum() * 1e-3
+    else:
+        constraints.append(LinearConstraint(np.minimum(noise / max(max_noise, 1e-30), 2), ub=1))
+        cost = delay / max(delay.sum(), 1) * 1e4 + size / size.sum()
+    # A bound on nodes, and not on time, so that every run stops at the same answer.
+    result = milp(
+        cost,
+        constraints=constraints,
+        integrality=np.ones(len(options)),
+        bounds=Bounds(0, 1),
+        options={"node_limit": 2000},
+    )
+    return (
+        None if result.x is None else [option for option, taken in zip(options, result.x, strict=True) if taken > 0.5]
+    )

@@ -1,0 +1,195 @@
+"""Finds the mix of precisions that meets a `require`."""
+
+import math
+from dataclasses import dataclass
+
+from qc.ir.errors import RequirementError, abridge
+from qc.ir.module import Fact, Module
+from qc.ir.plan import Precision
+from qc.passes.calibration.calibrate import Calibrate
+from qc.passes.context import Context
+from qc.passes.manager import Pass, apply
+from qc.passes.precision.compress import parameter_counts
+from qc.passes.precision.options import Option, choose, list_options
+from qc.passes.precision.requirement import Requirement
+from qc.passes.precision.sensitivity import free_layers, measure_harm, noise, replan, weights_only
+from qc.passes.referee import Referee
+from qc.runtime.lowering import lower, lower_float
+
+_ROUNDS, _MOST_ROUNDS = 4, 9
+_CLOSE_ENOUGH = 1.0
+"""dB above the goal at which a better mix is no longer looked for."""
+_METADATA_BYTES = 2048
+_WIDE_TYPES_OPSET = 21
+_SECOND_OPINION_SAMPLES = 64
+
+
+@dataclass(frozen=True)
+class _Result:
+    module: Module
+    choice: list[Option]
+    snr: float | None
+    """The lower of those on the held-back samples and on a wider set."""
+    size: int
+    misses: list[str]
+
+    @property
+    def noise(self) -> float:
+        return sum(option.noise for option in self.choice)
+
+    @property
+    def cost(self) -> tuple[float, int]:
+        return sum(option.delay for option in self.choice), self.size
+
+
+@dataclass(frozen=True)
+class Search(Pass):
+    """Pick a mix from estimates, run it, and correct the estimates by the miss, until one meets the bounds closely."""
+
+    name = "search"
+    requires = frozenset({Fact.WEIGHTS})
+
+    requirement: Requirement
+    source_bytes: int
+    calibrate: Calibrate
+    refit: tuple[Pass, ...] = ()
+
+    def run(self, module: Module, ctx: Context) -> None:
+        module.plan = _Searcher(self, module, ctx).search().module.plan
+
+
+class _Searcher:
+    def __init__(self, settings: Search, module: Module, ctx: Context) -> None:
+        self.settings, self.wanted, self.module, self.ctx = settings, settings.requirement, module, ctx
+        self.free = free_layers(module)
+        self.wider: Referee | None = None
+        if ctx.held and self.wanted.min_snr is not None:
+            # The SNR of a few samples swings by several dB, so the fitted ones must agree, though they flatter.
+            samples = (ctx.samples + ctx.held).spread(_SECOND_OPINION_SAMPLES)
+            self.wider = Referee(lower_float(module, list(module.judged().values())), samples)
+
+    def search(self) -> _Result:
+        start = self._judge(self.module, [])
+        if not start.misses and (not self.wanted.on_accuracy or not self.free or self._is_close(start)):
+            return start
+        if not self.free:
+            raise self._failure(start, [])
+        options = self._options()
+        standing = [option for option in options if option.precision == self.free[option.layer]]
+        results = [_Result(self.module, standing, start.snr, start.size, start.misses)]
+        room = math.inf if self.wanted.max_size is None else self.wanted.max_size * self.settings.source_bytes
+        room -= start.size - sum(option.bytes for option in standing)
+        if not self.wanted.on_accuracy:
+            options = [option for option in options if not option.delay and option.precision.weight_bits <= 8]
+        for index in range(_MOST_ROUNDS):
+            met = [result for result in results if not result.misses]
+            if met and (index >= _ROUNDS or not self.wanted.on_accuracy or self._is_close(met[-1])):
+                break
+            budget = self._budget(results) if self.wanted.on_accuracy and index < _MOST_ROUNDS - 1 else None
+            choice = choose(options, budget, room) or choose(options, None, room) or _smallest(options)
+            if any(choice == result.choice for result in results):
+                if (
+                    met
+                    or budget is None
+                    or (choice := choose(options, None, room) or choice) in [r.choice for r in results]
+                ):
+                    break
+            results.append(self._try(choice))
+            if self.wanted.max_size is not None:
+                room -= 1.5 * max(results[-1].size - self.wanted.max_size * self.settings.source_bytes, 0)
+        if met := [result for result in results if not result.misses]:
+            return min(met, key=lambda result: result.cost)
+        closest = min(results, key=lambda result: (self._excess(result), result.noise))
+        raise self._failure(closest, closest.choice)
+
+    def _options(self) -> list[Option]:
+        module, calibrate = self.module, self.settings.calibrate
+        if self.ctx.fit is None:
+            harm = weight_harm = dict.fromkeys(self.free, 1.0)
+        else:
+            harm = measure_harm(module, self.ctx, self.free, calibrate)
+            stored = {name: weights_only(precision, 8) for name, precision in self.free.items()}
+            weight_harm = measure_harm(module, self.ctx, stored, calibrate)
+        return list_options(module, self.free, harm, weight_harm, module.opset >= _WIDE_TYPES_OPSET)
+
+    def _budget(self, results: list[_Result]) -> float:
+        """The estimated noise to allow next: between the most that passed and the least that failed."""
+        last, goal = results[-1], self.wanted.min_snr
+        inaccurate = [r for r in results if any(not miss.startswith("max_size") for miss in r.misses)]
+        failed = min((result.noise for result in inaccurate), default=math.inf)
+        passed = max((r.noise for r in results if r.noise < failed), default=0.0)
+        guess = last.noise * (0.4 if last.noise >= failed else 2.5)
+        if goal is not None and last.snr is not None and (last.snr < goal or last.noise < failed):
+            guess = last.noise * noise(max(goal + _CLOSE_ENOUGH / 2 - last.snr, -20))
+        if passed < guess < failed:
+            return guess
+        return (
+            math.sqrt(passed * failed)
+            if passed and failed < math.inf
+            else 0.5 * failed
+            if failed < math.inf
+            else 2 * passed
+        )
+
+    def _try(self, choice: list[Option]) -> _Result:
+        precisions: dict[str, Precision] = {option.layer: option.precision for option in choice}
+        trial = replan(self.module, self.ctx, precisions, self.settings.calibrate)
+        apply(self.settings.refit, trial, self.ctx)
+        return self._judge(trial, choice)
+
+    def _judge(self, module: Module, choice: list[Option]) -> _Result:
+        size, referee = lower(module).size + _METADATA_BYTES, self.ctx.referee
+        snr = agreement = metric = None
+        if referee and self.wanted.on_accuracy:
+            fidelity = referee.score(module)
+            snr, agreement = fidelity.snr, fidelity.agreement
+            if self.wider and snr is not None:
+                snr = min(snr, self.wider.snr(module))
+            if self.wanted.metric:
+                labels, pairs = list(module.judged()), list(referee.results(module))
+                want, got = (
+                    [{n: a for n, a in zip(labels, pair[side], strict=True) if a is not None} for pair in pairs]
+                    for side in (0, 1)
+                )
+                metric = float(self.wanted.metric(want, got))
+        return _Result(
+            module, choice, snr, size, self.wanted.misses(snr, agreement, size / self.settings.source_bytes, metric)
+        )
+
+    def _is_close(self, result: _Result) -> bool:
+        goal = self.wanted.min_snr
+        return goal is not None and result.snr is not None and result.snr <= goal + _CLOSE_ENOUGH
+
+    def _excess(self, result: _Result) -> float:
+        return max(result.size / self.settings.source_bytes - (self.wanted.max_size or math.inf), 0)
+
+    def _failure(self, closest: _Result, choice: list[Option]) -> RequirementError:
+        figures = f"{closest.size / self.settings.source_bytes:.3f} of the size" + (
+            "" if closest.snr is None else f" at {closest.snr:.1f} dB"
+        )
+        sizes, plan = parameter_counts(self.module), closest.module.plan.precision
+        if self._excess(closest):
+            cause, blamed = "largest", sorted(sizes, key=lambda name: -sizes[name] * plan[name].weight_bits)
+        else:
+            pinned = {name: plan[name] for name in sizes if name not in self.free}
+            harm = {option.layer: option.noise for option in choice} | measure_harm(
+                self.module, self.ctx, pinned, self.settings.calibrate
+            )
+            cause, blamed = (
+                "noisiest",
+                sorted((name for name in harm if plan[name].mode != "float"), key=lambda name: -harm[name]),
+            )
+        layers = abridge([f"{name} ({plan[name].mode})" for name in blamed[:5]]) or "none, as all are float"
+        message = f"no mix of precisions meets {', '.join(closest.misses)}. The closest has {figures}; its {cause} layers: {layers}"
+        return RequirementError(message, self.wanted.span, "loosen the bounds, or free layers that the script has set")
+
+
+def _smallest(options: list[Option]) -> list[Option]:
+    best: dict[str, Option] = {}
+    for option in options:
+        if option.layer not in best or (option.bytes, option.delay) < (
+            best[option.layer].bytes,
+            best[option.layer].delay,
+        ):
+            best[option.layer] = option
+    return list(best.values())

@@ -1,0 +1,108 @@
+"""Measures how much each layer harms the outputs, with far fewer runs than there are layers.
+
+Rounding noise adds up in power, and a few layers make most of it. So stretches of layers are quantized alone, in an
+otherwise float model, and the worst stretch is halved again and again.
+"""
+
+import heapq
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from qc.ir.graph import name_of
+from qc.ir.module import Fact, Module
+from qc.ir.plan import FLOAT, FLOAT_BITS, Precision
+from qc.ir.weighted import Weighted, weighted_layers
+from qc.passes.calibration.calibrate import Calibrate
+from qc.passes.calibration.weights import RoundWeights
+from qc.passes.context import Context
+from qc.passes.manager import Pass, apply
+from qc.passes.precision.compress import Compress, parameter_counts
+from qc.passes.precision.place import Place
+
+_FIRST_STRETCHES = 4
+
+
+def run_budget(layers: int) -> int:
+    return math.ceil(3.5 * math.sqrt(layers))
+
+
+def noise(snr: float) -> float:
+    """Error power over signal power."""
+    return float(10 ** (-snr / 10))
+
+
+def replan(module: Module, ctx: Context, precisions: Mapping[str, Precision], calibrate: Calibrate) -> Module:
+    """A view of the module with other precisions for some layers, and a complete plan."""
+    variant = module.with_plan(module.plan.copy())
+    variant.plan.precision.update(precisions)
+    apply([Place(), calibrate, RoundWeights()], variant, ctx)
+    return variant
+
+
+def measure_harm(
+    module: Module, ctx: Context, precisions: Mapping[str, Precision], calibrate: Calibrate
+) -> dict[str, float]:
+    """The noise that each of these layers adds at its given precision, worst first."""
+    items = {module.layer_of(item.node): item for item in weighted_layers(module.graph)}
+    names = [name for name in items if name in precisions]
+
+    def alone(stretch: list[str]) -> tuple[float, list[str]]:
+        chosen = dict.fromkeys(items, FLOAT) | {name: precisions[name] for name in stretch}
+        return -noise(ctx.guide(module).snr(replan(module, ctx, chosen, calibrate))), stretch
+
+    budget = run_budget(len(names))
+    count = len(names) if len(names) <= budget else _FIRST_STRETCHES
+    runs = ctx.reporter.track(range(min(budget, len(names))), min(budget, len(names)), "rank layers")
+    waiting = [names[len(names) * index // count : len(names) * (index + 1) // count] for index in range(count)]
+    divisible: list[tuple[float, list[str]]] = []
+    single = []
+    for remaining in (budget - index for index in runs):
+        if not waiting and divisible and remaining > 1:
+            worst = heapq.heappop(divisible)[1]
+            waiting = [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
+        if waiting:
+            measured = alone(waiting.pop())
+            single.append(measured) if len(measured[1]) == 1 else heapq.heappush(divisible, measured)
+    harm = {}
+    for negated, stretch in (*single, *divisible):
+        shares = [_coarseness(module, items[name]) if precisions[name].integer else 1.0 for name in stretch]
+        harm |= {name: -negated * share / sum(shares) for name, share in zip(stretch, shares, strict=True)}
+    return dict(sorted(harm.items(), key=lambda entry: -entry[1]))
+
+
+def _coarseness(module: Module, item: Weighted) -> float:
+    """A guess at a layer's share of its stretch's harm: how far its input's peak stands above its typical size."""
+    seen = module.statistics.get(name_of(item.input))
+    return 8.0 if seen is None or not seen.power.any() else float(seen.peak.max() / math.sqrt(seen.power.mean()))
+
+
+def free_layers(module: Module) -> dict[str, Precision]:
+    """The quantized layers with weights whose precision the script has not set."""
+    plan = module.plan.precision
+    return {
+        name: plan[name]
+        for name in parameter_counts(module)
+        if not plan[name].pinned and plan[name].weight_bits != FLOAT_BITS
+    }
+
+
+def weights_only(precision: Precision, bits: int) -> Precision:
+    return replace(precision.in_float(precision.source, ""), weight_bits=bits)
+
+
+@dataclass(frozen=True)
+class CompressBySensitivity(Pass):
+    """Give 4-bit weights first to the layers where that does the least harm for each parameter."""
+
+    name = "compress-by-sensitivity"
+    requires = frozenset({Fact.WEIGHTS})
+    invalidates = frozenset({Fact.PLACEMENT, Fact.RANGES, Fact.WEIGHTS})
+
+    ratio: float
+    calibrate: Calibrate
+
+    def run(self, module: Module, ctx: Context) -> None:
+        narrow = {name: weights_only(precision, 4) for name, precision in free_layers(module).items()}
+        harm, sizes = measure_harm(module, ctx, narrow, self.calibrate), parameter_counts(module)
+        Compress(4, self.ratio).assign(module, ctx, sorted(harm, key=lambda name: harm[name] / sizes[name]))
