@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# mypy only follows the package mapping in a strict editable install, which must be redone when a file is added.
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --config-settings editable_mode=strict
+SOURCES := $(sort $(shell find ir runtime passes compiler -name '*.py' -o -name '*.lark'))
+LINKED := $(VENV)/.linked-$(firstword $(shell echo $(SOURCES) | cksum))
+
+.PHONY: demo test lint format docs clean
+
+demo: $(LINKED)
+	$(BIN)/qc compile examples/digits.onnx --script examples/digits.alls -o out/digits.q.onnx
+	$(BIN)/qc eval examples/digits.onnx out/digits.q.onnx --data examples/digits_test.npy --labels examples/digits_test_labels.txt
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto
+
+lint: $(VENV)/.dev $(LINKED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+docs: $(LINKED)
+	$(BIN)/python -m qc.compiler.script.reference > docs/commands.md
+
+clean:
+	rm -rf $(VENV) build dist out *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(LINKED): pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable .
+	rm -f $(VENV)/.linked-*
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(LINKED)
+	$(INSTALL) --editable '.[dev]'
+	touch $@
