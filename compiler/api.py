@@ -54,8 +54,9 @@ def compile_model(
     if isinstance(start_node_names, str) or isinstance(end_node_names, str):
         raise InputError("start_node_names and end_node_names are lists of names")
     options = LoadOptions(start_node_names, end_node_names, input_shapes or {}, opset)
-    paths = [None if path is None else Path(path) for path in (script, output, dump_ir)]
-    return compile_job(Job(Path(model), *paths, calib, target, seed, options, metric, min_metric), Reporter(strict))
+    script, output, dump_ir = (None if path is None else Path(path) for path in (script, output, dump_ir))
+    job = Job(Path(model), script, output, dump_ir, calib, target, seed, options, metric, min_metric)
+    return compile_job(job, Reporter(strict))
 
 
 def check_script(script: StrPath, *, model: StrPath | None = None) -> list[str]:

@@ -69,7 +69,7 @@ def write_checked(
         size = sum(each.stat().st_size for each in scratch.iterdir())
         try:
             session, optimized = load_with_kernels(path, threads=1)
-            fidelity = ctx.referee and ctx.referee.score(module, None if module.probes else session)
+            fidelity = ctx.referee.score(module, None if module.probes else session) if ctx.referee else None
         except RuntimeRefusal as error:
             raise InternalError(f"the compiled model fails its own check: {error.message}") from None
         layers = describe_layers(module, integer_kernels(optimized, program.integer_weights))

@@ -81,7 +81,7 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
     uses = value.uses()
     if len(uses) != 1:
         return None
-    node, producer = uses[0].node, value.producer()
+    node, producer = next(iter(uses)).node, value.producer()
     return node if producer is None or producer.graph is node.graph else None
 
 
@@ -154,7 +154,9 @@ def prune(graph: ir.Graph) -> None:
 
 def make_constant(name: str, data: Array | ir.TensorProtocol) -> ir.Value:
     tensor = ir.Tensor(data, name=name) if isinstance(data, np.ndarray) else data
-    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+    return ir.Value(
+        name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
+    )
 
 
 class Names:

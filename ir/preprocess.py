@@ -53,9 +53,9 @@ def change_input(module: Module, value: ir.Value, change: InputChange, layer: st
     module.input_changes[name_of(value)] = change
 
 
-def resize(builder: Builder, image: ir.Value, height: int, width: int, step: Rescale) -> ir.Value:
+def resize(builder: Builder, image: ir.Value, size: tuple[int, int], step: Rescale) -> ir.Value:
     """Scale an NCHW tensor."""
-    sizes = builder.op("Concat", builder.slice(builder.op("Shape", image), 0, 0, 2), [height, width], axis=0)
+    sizes = builder.op("Concat", builder.slice(builder.op("Shape", image), 0, 0, 2), size, axis=0)
     options = {"coordinate_transformation_mode": _COORDINATES[step.pixels_mode], "mode": "linear"}
     if step.method != "bilinear":
         options |= {
@@ -108,7 +108,7 @@ def _image_steps(builder: Builder, value: ir.Value, change: InputChange, outer_t
         elif isinstance(step, Rescale):
             if not (isinstance(rows, int) and isinstance(columns, int)):
                 raise InputError(f"input '{value.name}' has no fixed size to resize to", fix="pass --input-shape")
-            image = resize(builder, image, rows, columns, step)
+            image = resize(builder, image, (rows, columns), step)
     image = _recolor(builder, image, *_color_map(change.steps, channels))
     return builder.op("Transpose", image, perm=_TO_NHWC) if inner_layout == "nhwc" else image
 

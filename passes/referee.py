@@ -52,7 +52,7 @@ class Referee:
         """For each sample, what the float model gives and what the module gives as planned."""
         session = session or Session(lower(module, list(self._view(module).values())))
         for feed, stacks in zip(self.samples, self._expected, strict=True):
-            yield [stack and stack.whole() for stack in stacks], session.run(feed)
+            yield [stack.whole() if stack else None for stack in stacks], session.run(feed)
 
     def score(self, module: Module, session: Session | None = None) -> Fidelity:
         comparison = Comparison(self._view(module))

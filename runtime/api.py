@@ -78,7 +78,7 @@ def evaluate_with(
         want, got = ([r[s.outputs.index(name)] for name in names] for s, r in zip(sessions, results, strict=True))
         for name, a, b in zip(names, want, got, strict=True):
             if np.ndim(a) != np.ndim(b):
-                message = f"output '{name}' has the shape {list(np.shape(a))} in one model and {list(np.shape(b))} in the other"
+                message = f"output '{name}' is {list(np.shape(a))} in one model and {list(np.shape(b))} in the other"
                 raise InputError(message, fix=_FLOAT_TWIN)
         comparison.add(want, got, sample.rows)
         if truth is not None:

@@ -54,7 +54,7 @@ def to_module(model: ir.Model, options: LoadOptions) -> Module:
     tidy.name_uniquely(model.graph)
     tidy.lift_constants(model.graph)
     nodes = list(model.graph.all_nodes())
-    module = Module(model, names=Names(name_of(item) for item in (*values(model.graph), *nodes)))
+    module = Module(model, names=Names([*map(name_of, values(model.graph)), *map(name_of, nodes)]))
     for node in nodes:
         module.origins[name_of(node)] = sum((origins.get(name_of(value), Origin()) for value in node.outputs), Origin())
     tidy.guard_outputs(module)

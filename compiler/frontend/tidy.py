@@ -51,7 +51,7 @@ def _check(graph: ir.Graph, depth: int) -> None:
     for value in graph.initializers.values():
         tensor = value.const_value
         if tensor is not None:
-            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     for node in graph:
         for value in node.outputs:
             if not value.is_graph_output():
@@ -64,7 +64,8 @@ def name_uniquely(graph: ir.Graph) -> dict[str, Origin]:
     """Rename what is unnamed or named twice. Returns what each computed tensor was in the file."""
     found = list(dict.fromkeys([*graph.inputs, *graph.outputs, *values(graph)]))
     nodes = list(graph.all_nodes())
-    before = {item: name_of(item) for item in (*found, *nodes)}
+    everything: list[ir.Value | ir.Node] = [*found, *nodes]
+    before = {item: name_of(item) for item in everything}
     names = Names(before.values())
     for items in (found, nodes):
         seen = {""}
@@ -110,7 +111,7 @@ def guard_outputs(module: Module) -> None:
             node = ir.node("Identity", [value], name=module.names.fresh("output"))
             result, name = node.outputs[0], name_of(value)
             result.type, result.shape = value.type, value.shape
-            if value.is_graph_input() or graph is not module.graph or value.name in map(name_of, graph.outputs[:index]):
+            if value.is_graph_input() or graph is not module.graph or name in map(name_of, graph.outputs[:index]):
                 result.name = module.names.fresh(name)
             else:
                 value.name, result.name = module.names.fresh(f"{name}.inner"), name

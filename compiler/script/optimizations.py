@@ -164,7 +164,8 @@ COMMANDS = (
     Command(
         POST,
         "compensated_rounding",
-        "Refits each layer's weights to its quantized input, and rounds them with error feedback. Allowed from level 1. qc only.",
+        "Refits each layer's weights to its quantized input, and rounds them with error feedback. "
+        "Allowed from level 1. qc only.",
         (_POLICY, _LAYERS),
         _switch("rounding"),
     ),

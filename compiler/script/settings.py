@@ -180,7 +180,8 @@ COMMANDS = (
             Parameter(
                 "order",
                 choice(("largest", "sensitivity")),
-                "Which layers go to 4 bits first: the largest (the default), or those with the least harm for each parameter. qc only.",
+                "Which layers go to 4 bits first: the largest (the default), "
+                "or those with the least harm for each parameter. qc only.",
             ),
         ),
         _compression,

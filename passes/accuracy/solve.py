@@ -83,7 +83,7 @@ class _Factor:
 def fit(moments: Moments, grid: Grid, bias: Array | None, *, centered: bool) -> QuantizedWeight:
     """Integer weights, with the bias as given. If `centered`, the mean error is left for the bias to cancel."""
     target, factors = moments.weights.copy(), []
-    groups, outputs, columns = target.shape
+    groups, _, columns = target.shape
     importance = np.empty((groups, 1, columns), np.float32)
     for index, block in enumerate(moments.blocks):
         xx, xr = moments.covariances(index, centered)

@@ -13,7 +13,7 @@ _CANDIDATES = 96
 def percentile(histogram: Histogram, low: float, high: float) -> tuple[float, float]:
     """The values below which `low` and `high` percent of the elements lie."""
     edges, counts = histogram.edges, histogram.counts.copy()
-    counts[min(np.searchsorted(edges, 0.0, "right") - 1, len(counts) - 1)] += histogram.zeros
+    counts[min(int(np.searchsorted(edges, 0.0, "right")) - 1, len(counts) - 1)] += histogram.zeros
     below = np.concatenate([[0], np.cumsum(counts)])
     first = np.searchsorted(below, below[-1] * low / 100, "right") - 1
     last = np.searchsorted(below, below[-1] * high / 100, "left")

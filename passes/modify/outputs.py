@@ -112,9 +112,9 @@ class ResizeOutput(Pass):
             builder = Builder(
                 module, exit_node, add_layer(module, "resize", "".join(self.names[index : index + 1]), span)
             )
-            nhwc, size = _is_nhwc(image), [self.step.height, self.step.width]
+            nhwc, size = _is_nhwc(image), (self.step.height, self.step.width)
             image = resize(
-                builder, builder.op("Transpose", image, perm=[0, 3, 1, 2]) if nhwc else image, *size, self.step
+                builder, builder.op("Transpose", image, perm=[0, 3, 1, 2]) if nhwc else image, size, self.step
             )
             shape = list(data_input(exit_node).shape or ())
             exit_node.replace_input_with(0, builder.op("Transpose", image, perm=[0, 2, 3, 1]) if nhwc else image)

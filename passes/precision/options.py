@@ -83,7 +83,7 @@ def choose(options: list[Option], max_noise: float | None, max_bytes: float) -> 
     result = milp(
         cost,
         constraints=constraints,
-        integrality=np.ones(len(options)),
+        integrality=1,
         bounds=Bounds(0, 1),
         options={"node_limit": 2000},
     )

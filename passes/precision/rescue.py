@@ -14,7 +14,7 @@ from qc.passes.precision.sensitivity import free_layers, measure_harm, noise, re
 _MOST_LAYERS = 0.1
 _LEAST_SHARE = 0.12
 """Of the noise that is left. A layer that makes less is not worth its speed."""
-_LEAST_GAIN = 3.0
+_LEAST_GAIN = 2.0
 _GOOD_SNR = 26.0
 
 

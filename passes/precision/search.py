@@ -87,13 +87,11 @@ class _Searcher:
                 break
             budget = self._budget(results) if self.wanted.on_accuracy and index < _MOST_ROUNDS - 1 else None
             choice = choose(options, budget, room) or choose(options, None, room) or _smallest(options)
-            if any(choice == result.choice for result in results):
-                if (
-                    met
-                    or budget is None
-                    or (choice := choose(options, None, room) or choice) in [r.choice for r in results]
-                ):
-                    break
+            tried = [result.choice for result in results]
+            if choice in tried and not met:
+                choice = choose(options, None, room) or choice
+            if choice in tried:
+                break
             results.append(self._try(choice))
             if self.wanted.max_size is not None:
                 room -= 1.5 * max(results[-1].size - self.wanted.max_size * self.settings.source_bytes, 0)
@@ -180,7 +178,8 @@ class _Searcher:
                 sorted((name for name in harm if plan[name].mode != "float"), key=lambda name: -harm[name]),
             )
         layers = abridge([f"{name} ({plan[name].mode})" for name in blamed[:5]]) or "none, as all are float"
-        message = f"no mix of precisions meets {', '.join(closest.misses)}. The closest has {figures}; its {cause} layers: {layers}"
+        message = f"no mix of precisions meets {', '.join(closest.misses)}. "
+        message += f"The closest has {figures}; its {cause} layers: {layers}"
         return RequirementError(message, self.wanted.span, "loosen the bounds, or free layers that the script has set")
 
 

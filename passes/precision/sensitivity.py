@@ -56,15 +56,15 @@ def measure_harm(
     runs = ctx.reporter.track(range(min(budget, len(names))), min(budget, len(names)), "rank layers")
     waiting = [names[len(names) * index // count : len(names) * (index + 1) // count] for index in range(count)]
     divisible: list[tuple[float, list[str]]] = []
-    single = []
+    single: list[tuple[float, list[str]]] = []
     for remaining in (budget - index for index in runs):
         if not waiting and divisible and remaining > 1:
             worst = heapq.heappop(divisible)[1]
             waiting = [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
         if waiting:
             measured = alone(waiting.pop())
-            single.append(measured) if len(measured[1]) == 1 else heapq.heappush(divisible, measured)
-    harm = {}
+            heapq.heappush(single if len(measured[1]) == 1 else divisible, measured)
+    harm: dict[str, float] = {}
     for negated, stretch in (*single, *divisible):
         shares = [_coarseness(module, items[name]) if precisions[name].integer else 1.0 for name in stretch]
         harm |= {name: -negated * share / sum(shares) for name, share in zip(stretch, shares, strict=True)}

@@ -157,7 +157,9 @@ class _Walk:
                 else tensors.quantize(tensors.floats[source], encoding)
             )
             low, high = (encoding.quantize(bound) for bound in bounds)
-            tensors.coded[result] = codes if (low, high) == (0, 255) else self.emit.op("Clip", codes, low, high)
+            tensors.coded[result] = (
+                codes if (int(low), int(high)) == (0, 255) else self.emit.op("Clip", codes, low, high)
+            )
         elif op_of(node) not in self.module.target.integer_ops:
             self._on_codes(node, [source])
         elif op_of(node) == "Mul" and constant(node.inputs[1]) is not None and self._follows(result, source):

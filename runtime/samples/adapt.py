@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def adapt(stack: Stack, expected: InputFormat, place: str | None, reporter: Repo
         raise InputError(f"samples for '{expected.name}' hold {stack.dtype}, and not numbers", place)
     wanted = expected.shape if expected.shape is not None else (None,) * len(stack.shape)
     for shape, convert, note in _readings(stack.shape, wanted, expected):
-        if column := _column(stack, shape, wanted, lambda data, to=convert: _cast(to(data), expected, place)):
+        if column := _column(stack, shape, wanted, partial(_convert, convert, expected, place)):
             if note:
                 reporter.note(f"samples for '{expected.name}' {note}")
             elif expected.layout and _fits_swapped(stack.shape, wanted, expected):
@@ -103,8 +104,8 @@ def _moved(shape: tuple[int, ...], source: int, destination: int) -> tuple[int, 
     return tuple(np.moveaxis(np.broadcast_to(0, shape), source, destination).shape)
 
 
-def _cast(data: Array, expected: InputFormat, place: str | None) -> Array:
-    dtype = np.dtype(expected.dtype)
+def _convert(arrange: Callable[[Array], Array], expected: InputFormat, place: str | None, data: Array) -> Array:
+    data, dtype = arrange(data), np.dtype(expected.dtype)
     with np.errstate(invalid="ignore", over="ignore"):
         cast = np.asarray(data, dtype, order="C")
     if dtype.kind not in "biu" or data.dtype == dtype or np.array_equal(cast, data):
@@ -113,5 +114,5 @@ def _cast(data: Array, expected: InputFormat, place: str | None) -> Array:
         return np.asarray(np.rint(data), dtype, order="C")  # Pixels that were resized in float.
     if not np.isfinite(data).all():
         return data  # `Samples` names the sample.
-    message = f"input '{expected.name}' takes {dtype}, which cannot hold the samples' values of {data.min():g} to {data.max():g}"
+    message = f"input '{expected.name}' takes {dtype}, which cannot hold {data.min():g} to {data.max():g}"
     raise InputError(message, place, "give raw values, not normalized ones" if expected.layout else "")

@@ -131,7 +131,7 @@ def _stack(
 ) -> Stack:
     def read(start: int, stop: int) -> Array:
         with opener() as stream:
-            if fortran and math.prod(shape):
+            if fortran and all(shape):
                 return np.array(np.memmap(stream, dtype, "r", offset, shape, "F")[start:stop], order="C")
             rows = np.empty((min(stop, shape[0]) - start, *shape[1:]) if shape else (), dtype)
             stream.seek(offset + start * math.prod(shape[1:]) * dtype.itemsize if shape else offset)

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from qc.ir.errors import InputError
 from qc.ir.graph import Array, dims_text
@@ -52,7 +52,7 @@ def _decode(path: Path, mode: str) -> Image.Image:
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        cause = "it is damaged, or no image" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "it is damaged, or no image" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"cannot read the image: {cause}", str(path), "remove or replace it") from None
 
 

@@ -52,7 +52,9 @@ def test_float16_keeps_its_types_at_the_ends(lab):
 
 def test_local_functions_constant_nodes_and_initializers_listed_as_inputs(lab):
     model = parse(
-        """g (float[N,2] x, float[2,2] w) => (float[N,2] y) { h = local.Dense(x, w) c = Constant <value = float[2,2] {1,2,3,4}> () y = local.Dense(h, c) }
+        """g (float[N,2] x, float[2,2] w) => (float[N,2] y) {
+            h = local.Dense(x, w) c = Constant <value = float[2,2] {1,2,3,4}> () y = local.Dense(h, c)
+        }
         <domain: "local", opset_import: ["": 17]> Dense (a, b) => (r) { m = MatMul(a, b) r = Tanh(m) }""",
         w=(2, 2),
     )
@@ -75,7 +77,8 @@ def test_awkward_names(lab):
 
 def test_outputs_that_are_also_read_or_constant(lab):
     model = parse(
-        "g (float[N,3,8,8] x) => (float[N,4,8,8] r, float[N,4,8,8] y, float[4,4,1,1] v) { c = Conv(x, w) r = Relu(c) y = Conv(r, v) }",
+        "g (float[N,3,8,8] x) => (float[N,4,8,8] r, float[N,4,8,8] y, float[4,4,1,1] v)"
+        "{ c = Conv(x, w) r = Relu(c) y = Conv(r, v) }",
         w=(4, 3, 1, 1),
         v=(4, 4, 1, 1),
     )

@@ -16,7 +16,10 @@ from qc.ir.inputs import Normalize
 from qc.runtime.reporter import Reporter
 
 ROOT = Path(__file__).parents[2]
-CLEAN = 'n = normalization([1, 2.5], [-3, 4])\nmodel_optimization_config(calibration, dataset="d")\npost_quantization_optimization(bias_correction, policy=disabled)\n'
+CLEAN = """n = normalization([1, 2.5], [-3, 4])
+model_optimization_config(calibration, dataset="d")
+post_quantization_optimization(bias_correction, policy=disabled)
+"""
 
 
 def recipe_of(text, reporter=None):

@@ -114,7 +114,8 @@ def test_ranges_from_the_script_reach_the_file(lab, line, index, expected):
 
 @pytest.mark.parametrize("mode", ["percentile", "percentile_force"])
 def test_activation_clipping_by_percentile(lab, mode):
-    line = f"pre_quantization_optimization(activation_clipping, layers=input_layer1, mode={mode}, clipping_values=[2.275, 97.725])"
+    line = f"pre_quantization_optimization(activation_clipping, layers=input_layer1, mode={mode},"
+    line += "clipping_values=[2.275, 97.725])"
     assert scales(lab.compile(cnn(), CALIB, PLAIN + line))[0][0] * 255 == pytest.approx(4, abs=0.15)
 
 
@@ -132,7 +133,8 @@ def test_weights_clipping(lab, arguments, largest):
     weight = normal(1024, 1)
     weight[0] = 10
     model = parse("g (float[N,1024] x) => (float[N,1] y) { y = Gemm(x, w) }", w=weight)
-    script = f"quantization_param(fc1, precision_mode=a8_w4)\npre_quantization_optimization(weights_clipping, layers=[fc1], {arguments})"
+    script = "quantization_param(fc1, precision_mode=a8_w4)\n"
+    script += f"pre_quantization_optimization(weights_clipping, layers=[fc1], {arguments})"
     probe = np.eye(1024, dtype=np.float32)[:16]
     assert (
         largest[0]

@@ -21,7 +21,7 @@ def test_a_cnn_runs_on_integer_kernels_from_end_to_end(lab):
     ("weight", "group"), [((8, 3, 3, 3), 1), ((8, 5, 1, 1), 1), ((8, 3, 3, 3), 2), ((8, 1, 3, 3), 4)]
 )
 def test_fused_kernels_do_not_saturate(lab, weight, group, script):
-    """Large positive weights and inputs overflow the int16 pair sums of x86 without VNNI, unless the pair rule holds."""
+    """Large positive weights and inputs overflow the int16 sums of x86 without VNNI, but for the pair rule."""
     channels = weight[1] * group
     model = parse(
         f"g (float[N,{channels},6,6] x) => (float[N,4,?,?] y) {{ c = Conv <group = {group}> (x, w) y = Conv(c, v) }}",
@@ -132,7 +132,8 @@ def test_tiny_weights_with_a_large_bias_and_dead_channels_do_not_overflow(lab, s
     weight[0] *= 1e-9
     weight[1] = 0
     model = parse(
-        "g (float[N,3,8,8] x) => (float[N,4,6,6] y) { c = Conv(x, w, b) z = Conv(x, none) r = Relu(z) s = Add(c, r) y = Conv(s, v) }",
+        "g (float[N,3,8,8] x) => (float[N,4,6,6] y)"
+        "{ c = Conv(x, w, b) z = Conv(x, none) r = Relu(z) s = Add(c, r) y = Conv(s, v) }",
         w=weight,
         b=np.float32([5, -5, 0, 0]),
         none=np.zeros_like(weight),
@@ -153,7 +154,7 @@ def test_a_very_long_dot_product_does_not_overflow(lab, script):
 
 def test_a_shared_weight_is_stored_once(lab):
     model = parse(
-        "g (float[N,32,4,4] x) => (float[N,2,4,4] y) { a = Conv(x, w, b) r = Relu(a) c = Conv(r, w, b) y = Conv(c, v) }",
+        "g (float[N,32,4,4] x) => (float[N,2,4,4] y){ a = Conv(x, w, b) r = Relu(a) c = Conv(r, w, b) y = Conv(c, v) }",
         w=(32, 32, 1, 1),
         b=(32,),
         v=(2, 32, 1, 1),

@@ -70,7 +70,8 @@ def transformer(loud=1.0):
     quiet = {name: normal(32, 32, seed=seed) / 6 / gamma[:, None] for seed, name in enumerate(("wq", "wk", "wv"))}
     return parse(
         """g (int64[N,T] ids, float[N,1,T] mask) => (float[N,T,32] y)
-        <float two = {2}, float eps = {1e-5}, float root = {1.4142135}, float one = {1}, float half = {0.5}, float s = {0.18}> {
+        <float two = {2}, float eps = {1e-5}, float root = {1.4142135}, float one = {1},
+         float half = {0.5}, float s = {0.18}> {
             e = Gather(table, ids)
             mean = ReduceMean <axes = [-1]> (e)
             centered = Sub(e, mean)

@@ -29,7 +29,7 @@ class ExposeHeads(Pass):
     def run(self, module: Module, ctx: Context) -> None:
         size = image_size(module, self.config)
         if self.config.image_size not in (None, size):
-            message = f"image_dims is {dims_text(self.config.image_size)}, but the network takes {dims_text(size)}, which is used"
+            message = f"image_dims is {dims_text(self.config.image_size)}; the network's {dims_text(size)} is used"
             ctx.reporter.warn(message, self.config.span)
         finder = _Finder(module, self.config, size)
         heads = [value for index, decoder in enumerate(self.config.decoders) for value in finder.heads(index, decoder)]
