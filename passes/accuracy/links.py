@@ -103,8 +103,8 @@ class _Linker:
             whole = [] if operands[0] is operands[1] else whole[:1]
         elif (
             whole == operands[:1]
-            and is_constant(operands[1])
-            and np.size(constant(operands[1])) <= len(labels[whole[0]])
+            and (addend := constant(operands[1])) is not None
+            and addend.size <= len(labels[whole[0]])
         ):
             self.links.addends.append(node)
         elif len(whole) == 2:

@@ -6,9 +6,11 @@ form of Chee et al., "QuIP", 2023, which needs one Cholesky factor and no invers
 """
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import scipy.linalg
+from threadpoolctl import ThreadpoolController
 
 from qc.ir.graph import Array
 from qc.ir.plan import QuantizedWeight
@@ -105,10 +107,16 @@ def fit(moments: Moments, grid: Grid, bias: Array | None, *, centered: bool) -> 
     codes = np.empty(target.shape, np.int8)
     for block, factor in zip(moments.blocks, factors, strict=True):
         chosen = block.start + factor.order
-        codes[:, :, chosen] = _round(target[:, :, chosen], steps[:, :, chosen], factor, grid)
+        with _blas().limit(limits=1):  # Thousands of tiny products, for which threads only wait on each other.
+            codes[:, :, chosen] = _round(target[:, :, chosen], steps[:, :, chosen], factor, grid)
     return QuantizedWeight(
         codes.reshape(-1, columns), scale, grid.bits, bias, multipliers, grid.group_size, grid.pair_limit, "compensated"
     )
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 def _factorize(covariance: Array, variance: Array) -> _Factor:

@@ -39,7 +39,7 @@ def list_options(
     weight_harm: Mapping[str, float],
     wide_types: bool,
 ) -> list[Option]:
-    """`harm` is each layer's noise as it stands, and `weight_harm` that of its 8-bit weights alone."""
+    """`harm` is the noise of each integer layer's activations, and `weight_harm` that of each layer's 8-bit weights."""
     elements, work = dict.fromkeys(free, 0), dict.fromkeys(free, 0.0)
     for item in weighted_layers(module.graph):
         if (name := module.layer_of(item.node)) in free:
@@ -50,16 +50,15 @@ def list_options(
                 work[name] = outputs * math.prod(item.shape) / item.out_channels + conversions
     options = []
     for name, current in free.items():
-        from_weights = min(weight_harm[name], harm[name])
         for bits in (4, 8, 16, FLOAT_BITS) if wide_types else (8, FLOAT_BITS):
-            noise, size = from_weights * _NOISE_OVER_8_BITS[bits], elements[name] * bits / 8
+            noise, size = weight_harm[name] * _NOISE_OVER_8_BITS[bits], elements[name] * bits / 8
             changed = current if bits == current.weight_bits else replace(current, weight_bits=bits, source="require")
             if not current.integer:
                 options.append(Option(name, changed, noise, 0.0, size))
                 continue
             options.append(Option(name, changed.in_float("require", _REASON), noise, work[name], size))
             if bits <= 8:
-                options.append(Option(name, changed, noise + harm[name] - from_weights, 0.0, size))
+                options.append(Option(name, changed, noise + harm[name], 0.0, size))
     return options
 
 
@@ -83,7 +82,7 @@ def choose(options: list[Option], max_noise: float | None, max_bytes: float) -> 
     result = milp(
         cost,
         constraints=constraints,
-        integrality=1,
+        integrality=np.ones(len(options), int),
         bounds=Bounds(0, 1),
         options={"node_limit": 2000},
     )

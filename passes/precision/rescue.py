@@ -12,10 +12,11 @@ from qc.passes.manager import Pass, apply
 from qc.passes.precision.sensitivity import free_layers, measure_harm, noise, replan
 
 _MOST_LAYERS = 0.1
-_LEAST_SHARE = 0.12
+_LEAST_SHARE = 0.08
 """Of the noise that is left. A layer that makes less is not worth its speed."""
 _LEAST_GAIN = 2.0
-_GOOD_SNR = 26.0
+_LEAST_MEASURED_GAIN = 1.0
+_GOOD_SNR = 23.0
 
 
 @dataclass(frozen=True)
@@ -35,19 +36,20 @@ class Rescue(Pass):
         if not ctx.can_measure or not free or (before := ctx.snr(module)) >= self.below:
             return
         harm = measure_harm(module, ctx, free, self.calibrate)
-        total = max(sum(harm.values()), noise(before)) if len(free) < len(module.plan.weights) else sum(harm.values())
+        total = sum(harm.values())
         left, chosen = total, {}
         for name, share in list(harm.items())[: max(2, math.floor(_MOST_LAYERS * len(free)))]:
-            if share < _LEAST_SHARE * left or left / total * noise(before) < noise(_GOOD_SNR):
+            if share < _LEAST_SHARE * left or left < noise(_GOOD_SNR):
                 break
             chosen[name] = _rescued(free[name])
             left -= share
-        if left > total * noise(_LEAST_GAIN):
+        # Layers that the script has set may be the ones at fault.
+        if left > total * noise(_LEAST_GAIN) or total - left < noise(before) / 4:
             return
         trial = replan(module, ctx, chosen, self.calibrate)
         apply(self.refit, trial, ctx)
         after = ctx.snr(trial)
-        ctx.decisions.append(Decision(self.name, round(before, 2), round(after, 2), after >= before + _LEAST_GAIN))
+        ctx.decisions.append(Decision(self.name, round(before, 2), round(after, 2), after >= before + _LEAST_MEASURED_GAIN))
         if ctx.decisions[-1].kept:
             module.plan = trial.plan
             ctx.reporter.note(

@@ -19,6 +19,8 @@ from qc.runtime.lowering import lower, lower_float
 _ROUNDS, _MOST_ROUNDS = 4, 9
 _CLOSE_ENOUGH = 1.0
 """dB above the goal at which a better mix is no longer looked for."""
+_LEFT_BY_REFITTING = 0.2
+"""Of the noise from rounding weights to the nearest."""
 _METADATA_BYTES = 2048
 _WIDE_TYPES_OPSET = 21
 _SECOND_OPINION_SAMPLES = 64
@@ -105,9 +107,11 @@ class _Searcher:
         if self.ctx.fit is None:
             harm = weight_harm = dict.fromkeys(self.free, 1.0)
         else:
-            harm = measure_harm(module, self.ctx, self.free, calibrate)
+            integer = {name: precision for name, precision in self.free.items() if precision.integer}
+            harm = measure_harm(module, self.ctx, integer, calibrate)
             stored = {name: weights_only(precision, 8) for name, precision in self.free.items()}
-            weight_harm = measure_harm(module, self.ctx, stored, calibrate)
+            left = _LEFT_BY_REFITTING if self.settings.refit else 1
+            weight_harm = {name: left * n for name, n in measure_harm(module, self.ctx, stored, calibrate).items()}
         return list_options(module, self.free, harm, weight_harm, module.opset >= _WIDE_TYPES_OPSET)
 
     def _budget(self, results: list[_Result]) -> float:
@@ -170,6 +174,7 @@ class _Searcher:
             cause, blamed = "largest", sorted(sizes, key=lambda name: -sizes[name] * plan[name].weight_bits)
         else:
             pinned = {name: plan[name] for name in sizes if name not in self.free}
+            pinned |= {name: weights_only(each, 4) for name, each in pinned.items() if each.weight_bits == 4}
             harm = {option.layer: option.noise for option in choice} | measure_harm(
                 self.module, self.ctx, pinned, self.settings.calibrate
             )

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from qc.ir.graph import name_of
 from qc.ir.module import Fact, Module
-from qc.ir.plan import FLOAT, FLOAT_BITS, Precision
+from qc.ir.plan import FLOAT, FLOAT_BITS, Activations, Placement, Precision
 from qc.ir.weighted import Weighted, weighted_layers
 from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.calibration.weights import RoundWeights
@@ -43,13 +43,25 @@ def replan(module: Module, ctx: Context, precisions: Mapping[str, Precision], ca
 def measure_harm(
     module: Module, ctx: Context, precisions: Mapping[str, Precision], calibrate: Calibrate
 ) -> dict[str, float]:
-    """The noise that each of these layers adds at its given precision, worst first."""
+    """The noise that each of these layers adds, worst first.
+
+    For an integer layer it is that of rounding its activations; for any other, that of rounding its weights to the
+    nearest. Refitted weights would mislead: they make up for errors of earlier layers, which are absent here.
+    """
     items = {module.layer_of(item.node): item for item in weighted_layers(module.graph)}
     names = [name for name in items if name in precisions]
 
     def alone(stretch: list[str]) -> tuple[float, list[str]]:
-        chosen = dict.fromkeys(items, FLOAT) | {name: precisions[name] for name in stretch}
-        return -noise(ctx.guide(module).snr(replan(module, ctx, chosen, calibrate))), stretch
+        variant = module.with_plan(module.plan.copy())
+        plan = variant.plan
+        plan.precision.update(dict.fromkeys(items, FLOAT) | {name: precisions[name] for name in stretch})
+        plan.weights.clear()
+        apply([Place(), calibrate], variant, ctx)
+        static = [n for n in stretch if precisions[n].integer and precisions[n].activations is Activations.STATIC]
+        plan.precision.update(dict.fromkeys(static, FLOAT))
+        plan.placement = Placement(rounded=dict.fromkeys(plan.placement.ranged(), 8) | plan.placement.rounded)
+        apply([RoundWeights()], variant, ctx)
+        return -noise(ctx.guide(module).snr(variant)), stretch
 
     budget = run_budget(len(names))
     count = len(names) if len(names) <= budget else _FIRST_STRETCHES

@@ -19,7 +19,9 @@ def lower_integer(tensors: Tensors, item: Weighted, weight: QuantizedWeight) -> 
     """Emit the layer with its bias. Returns its float result, and the weight tensor that the kernel reads."""
     module = tensors.module
     static = module.precision_of(item.node).activations is Activations.STATIC
-    if name_of(item.node) in module.plan.placement.coded or (item.form is Form.GEMM and static):
+    # A Gemm does not fuse if ONNX Runtime finds a 16-bit Q behind it.
+    fuses_alone = item.form is Form.GEMM and static and 16 not in module.plan.placement.rounded.values()
+    if name_of(item.node) in module.plan.placement.coded or fuses_alone:
         return _between_dq_and_q(tensors, item, weight)
     if module.precision_of(item.node).activations is Activations.PER_TOKEN:
         return _product_per_token(tensors, item, weight)
