@@ -1,5 +1,6 @@
 """Compile a model, or check a script: what `qc compile` and `qc check` do."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,16 +15,19 @@ from qc.compiler.report.report import Report, report_path
 from qc.compiler.script.bind import read_script
 from qc.compiler.selfcheck import Reference, write_checked
 from qc.ir.errors import InputError, abridge, suggest
+from qc.ir.formats import input_formats
 from qc.ir.module import Module
 from qc.ir.target import TARGETS
 from qc.passes.context import Context
 from qc.passes.manager import finish_stage, run_passes
-from qc.passes.precision.requirement import Metric
+from qc.passes.precision.requirement import Metric, Requirement
 from qc.passes.referee import Referee
 from qc.runtime.files import StrPath, check_writable
 from qc.runtime.modelfile import ModelFile
 from qc.runtime.reporter import Reporter
 from qc.runtime.samples import SampleSource
+from qc.runtime.session import RuntimeRefusal, Session
+from qc.runtime.timing import made_up_feed
 
 _MOST_UNHELD = 8
 
@@ -51,6 +55,8 @@ def compile_model(
     either. `metric(float_outputs, quantized_outputs)` takes one mapping of outputs for each held-back sample, and
     `min_metric` is required of it as by a `require`. Nothing is printed. Raises a `QcError`.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"the model must be a path, not a {type(model).__name__}", fix="save it with onnx.save first")
     if isinstance(start_node_names, str) or isinstance(end_node_names, str):
         raise InputError("start_node_names and end_node_names are lists of names")
     options = LoadOptions(start_node_names, end_node_names, input_shapes or {}, opset)
@@ -96,6 +102,9 @@ def compile_job(job: Job, reporter: Reporter) -> Report:
     )
     if ctx.fit is not None:
         ctx.referee = Referee(reference.judged, ctx.held or ctx.fit.spread(_MOST_UNHELD))
+    if job.options.input_shapes:
+        _check_shapes(module, reference)
+    _check_requirement(module, recipe.requirement, ctx)
     run_passes(pipeline.quantization_passes(recipe, module, ctx, file.size), module, ctx)
     return write_checked(module, recipe, reference, job.script, output, ctx)
 
@@ -127,6 +136,31 @@ def _check_outputs(output: Path, inputs: Sequence[Path]) -> None:
         raise InputError("the output cannot end in .json: its report does", str(output), "end it in .onnx")
     check_writable(output, inputs)
     check_writable(report_path(output), inputs)
+
+
+def _check_shapes(module: Module, reference: Reference) -> None:
+    """Shapes that the user has fixed must be ones that the model runs on. Only real numbers can be made up safely."""
+    formats = input_formats(module)
+    if all(f.shape is not None and None not in f.shape[1:] and f.dtype.startswith(("float", "uint8")) for f in formats):
+        try:
+            Session(reference.whole).run(made_up_feed(formats))
+        except RuntimeRefusal as error:
+            raise InputError(error.message, "--input-shape", "check the order of the axes, and the channels") from None
+
+
+def _check_requirement(module: Module, wanted: Requirement, ctx: Context) -> None:
+    if not wanted.on_accuracy or ctx.referee is None:
+        return
+    if not ctx.can_measure:
+        message = "there are too few samples to confirm a requirement on accuracy on some that were not fitted to"
+        raise InputError(message, wanted.span, "give at least 16, and better a few hundred")
+    exact = ctx.referee.score(module)
+    if wanted.min_snr is not None and exact.snr is None:
+        raise InputError("min_snr cannot be measured: no output holds real numbers", wanted.span, "use min_agreement")
+    if wanted.min_agreement is not None and exact.agreement is None:
+        raise InputError(
+            "min_agreement cannot be measured: no output chooses among classes", wanted.span, "use min_snr"
+        )
 
 
 def _float_module(model: Path, recipe: Recipe, options: LoadOptions, ctx: Context) -> tuple[Module, ModelFile]:

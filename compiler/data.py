@@ -16,6 +16,7 @@ from qc.runtime.samples import Samples, SampleSource, open_samples
 
 _HELD_SHARE = 8
 """One sample in this many is held back when none are spare."""
+_FEWEST_TO_HOLD_ONE = 4
 _MOST_HELD = 32
 _MOST_HELD_FOR_REQUIRE = 128
 
@@ -39,7 +40,7 @@ def calibration_samples(
     used = samples.spread(wanted + spare)
     _look_over(used, formats, module, reporter)
     share = _HELD_SHARE // 2 if recipe.requirement.on_accuracy else _HELD_SHARE
-    held_count = max(len(used) - wanted, len(used) // share)
+    held_count = max(len(used) - wanted, len(used) // share, int(len(used) >= _FEWEST_TO_HOLD_ONE))
     held = [(2 * index + 1) * len(used) // (2 * held_count) for index in range(held_count)]
     fit = sorted(set(range(len(used))) - set(held))
     return used.take(fit), used.take(held) if held else None

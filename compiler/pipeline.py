@@ -61,7 +61,7 @@ def quantization_passes(recipe: Recipe, module: Module, ctx: Context, source_byt
     steps += [Compress(bits, ratio) for bits, ratio in ratios if ratio]
     steps += [
         Place(),
-        replace(calibrate, method=None if settings.method == "auto" else settings.method),
+        replace(calibrate, method=None if settings.method == "auto" else settings.method, announce=True),
         RoundWeights(),
     ]
     refit: tuple[Pass, ...] = ()

@@ -44,7 +44,9 @@ class Reference:
             Session(whole, optimize=False)
         except RuntimeRefusal as error:
             raise RuntimeRefusal(
-                error.message, str(file.path), "cut the part at fault off with --end-node-names, or export it again"
+                error.message,
+                str(file.path),
+                "check any --input-shape, cut the part at fault off with --end-node-names, or export it again",
             ) from None
         return cls(file, whole, lower_float(module, list(module.judged().values())) if module.probes else whole)
 
@@ -88,7 +90,7 @@ def write_checked(
             bytes=size,
             fit_samples=ctx.fit.rows if ctx.fit else 0,
             held_back_samples=ctx.held.rows if ctx.held else 0,
-            fidelity=fidelity,
+            fidelity=fidelity if ctx.held else None,
             speedup=speedup,
             layers=layers,
             decisions=tuple(ctx.decisions),
@@ -119,13 +121,14 @@ def _warn(fidelity: Fidelity | None, layers: tuple[LayerReport, ...], program: P
 
 
 def _speedup(module: Module, reference: Reference, session: Session, ctx: Context) -> float | None:
-    """None if there are no samples and the model refuses made-up input."""
+    """None if there are no samples and the float model refuses made-up input."""
+    baseline = Session(reference.whole, 1)
     try:
         feed = ctx.fit[0] if ctx.fit else made_up_feed(input_formats(module))
-        return race([("float", Session(reference.whole, 1), feed), ("quantized", session, feed)], _TIMING_SECONDS)[
-            1
-        ].speedup
+        baseline.run(feed)
     except InputError:
-        if ctx.fit:
-            raise
         return None
+    try:
+        return race([("float", baseline, feed), ("quantized", session, feed)], _TIMING_SECONDS)[1].speedup
+    except RuntimeRefusal as error:
+        raise InternalError(f"the compiled model fails its own check: {error.message}") from None

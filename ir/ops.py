@@ -104,6 +104,7 @@ OPS: dict[str, OpSpec] = {
     "Split": OpSpec("feature_splitter", moves=True),
     "Slice": OpSpec("slice", moves=True),
     "Softmax": OpSpec("softmax"),
+    "LogSoftmax": OpSpec("softmax"),
     "ArgMax": OpSpec("argmax"),
     "Identity": OpSpec(),
     "Pad": OpSpec(),

@@ -108,6 +108,10 @@ class Range:
     forced: bool = False
     """The script chose it, so it wins over others that would share its scale."""
 
+    @property
+    def scripted(self) -> bool:
+        return self.source.startswith("script")
+
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:

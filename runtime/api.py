@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from qc.ir.errors import InputError, abridge
-from qc.ir.graph import Array, name_of
+from qc.ir.graph import Array, dims_text, name_of
 from qc.runtime.files import StrPath
 from qc.runtime.labels import read_labels
 from qc.runtime.loaded import LoadedModel
@@ -67,7 +68,7 @@ def evaluate_with(
     reporter: Reporter, float_model: StrPath, quantized_model: StrPath, data: SampleSource, labels: StrPath | None
 ) -> Fidelity:
     reference, candidate = LoadedModel.open(Path(float_model)), LoadedModel.open(Path(quantized_model))
-    names, translate = _shared_outputs(reference, candidate, reporter), _translator(reference, candidate)
+    (names, reworked), translate = _shared_outputs(reference, candidate, reporter), _translator(reference, candidate)
     samples = open_samples(data, candidate.formats, reporter, candidate.fit)
     truth = None if labels is None else read_labels(Path(labels), samples)
     sessions = Session(reference.file.path), Session(candidate.file.path)
@@ -76,8 +77,10 @@ def evaluate_with(
     for sample, feed in reporter.track(zip(samples.items, samples, strict=True), len(samples), "evaluate"):
         results = [s.run(f) for s, f in zip(sessions, (translate(feed), feed), strict=True)]
         want, got = ([r[s.outputs.index(name)] for name in names] for s, r in zip(sessions, results, strict=True))
+        for index in (index for index, name in enumerate(names) if name in reworked):
+            want[index], got[index] = top_answers(want[index]), top_answers(got[index])
         for name, a, b in zip(names, want, got, strict=True):
-            if np.ndim(a) != np.ndim(b):
+            if np.ndim(a) != np.ndim(b) or (name in reworked and (a is None or np.shape(a) != np.shape(b))):
                 message = f"output '{name}' is {list(np.shape(a))} in one model and {list(np.shape(b))} in the other"
                 raise InputError(message, fix=_FLOAT_TWIN)
         comparison.add(want, got, sample.rows)
@@ -110,27 +113,31 @@ def bench_with(
     return race(contestants, seconds)
 
 
-def _shared_outputs(reference: LoadedModel, candidate: LoadedModel, reporter: Reporter) -> list[str]:
-    ours, theirs = ([name_of(value) for value in model.module.graph.outputs] for model in (reference, candidate))
-    before, after = (
-        set(read_changed_outputs(m.module.model.metadata_props, str(m.file.path))) for m in (reference, candidate)
-    )
-    shared = [name for name in ours if name in theirs and (name in before) == (name in after)]
+def _shared_outputs(reference: LoadedModel, candidate: LoadedModel, reporter: Reporter) -> tuple[list[str], set[str]]:
+    """The outputs that both have, and those of them that a script has changed in one."""
+    models = reference, candidate
+    ours, theirs = ([name_of(value) for value in model.module.graph.outputs] for model in models)
+    before, after = (set(read_changed_outputs(m.module.model.metadata_props, str(m.file.path))) for m in models)
+    shared = [name for name in ours if name in theirs]
     if not shared:
-        cause = (
-            "the script changed what the outputs mean"
-            if after - before
-            else f"one has {abridge(ours)}, the other {abridge(theirs)}"
+        raise InputError(
+            f"the models share no output: one has {abridge(ours)}, the other {abridge(theirs)}", fix=_FLOAT_TWIN
         )
-        raise InputError(f"the models have no output to compare: {cause}", fix=_FLOAT_TWIN)
     if skipped := [name for name in theirs if name not in shared]:
         reporter.warn(f"not compared, as the float model has no like output: {abridge(skipped)}", fix=_FLOAT_TWIN)
-    return shared
+    if reworked := [name for name in shared if name in before ^ after]:
+        reporter.warn(f"the script changed {abridge(reworked)}, so only top-1 answers are compared", fix=_FLOAT_TWIN)
+    return shared, set(reworked)
 
 
 def _translator(reference: LoadedModel, candidate: LoadedModel) -> Callable[[Feed], Feed]:
     """From feeds for the candidate to feeds for the reference."""
     ours, theirs = ([expected.name for expected in model.formats] for model in (reference, candidate))
+    if not candidate.module.input_changes:
+        for a, b in product(reference.formats, candidate.formats):
+            if a.name == b.name and any(x and y and x != y for x, y in zip(a.shape or (), b.shape or (), strict=False)):
+                message = f"input '{a.name}' is {dims_text(a.shape)} in one model and {dims_text(b.shape)} in the other"
+                raise InputError(message, fix=_FLOAT_TWIN)
     if sorted(ours) != sorted(theirs):
         raise InputError(f"the models take different inputs: {abridge(ours)} and {abridge(theirs)}", fix=_FLOAT_TWIN)
     changes = candidate.module.input_changes

@@ -105,7 +105,13 @@ class Comparison:
             if a.dtype.kind == "f":
                 for label, index in split.parts() if split and a.ndim == b.ndim else [("", (...,))]:
                     self._sums.setdefault(name + label, _Sums()).add(a[index], b[index])  # type: ignore[index]
-            if not split and self._answered in (None, name) and (answers := top_answers(a)) is not None:
+            first = name == next(iter(self._outputs))
+            if (
+                not split
+                and (first or a.ndim <= 2)
+                and self._answered in (None, name)
+                and (answers := top_answers(a)) is not None
+            ):
                 self._answered = name
                 self._answers += answers.size
                 self._agreeing += int(np.sum(answers == top_answers(b))) if a.shape == b.shape else 0

@@ -8,7 +8,11 @@ import qc.runtime
 
 
 def names(item):
-    return " ".join(field.name for field in fields(item)) if inspect.isclass(item) else " ".join(inspect.signature(item).parameters)
+    return (
+        " ".join(field.name for field in fields(item))
+        if inspect.isclass(item)
+        else " ".join(inspect.signature(item).parameters)
+    )
 
 
 def test_functions_and_results_keep_their_names():

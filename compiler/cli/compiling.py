@@ -1,5 +1,6 @@
 """`qc compile` and `qc check`."""
 
+import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
@@ -22,7 +23,7 @@ def register(add: Callable[..., ArgumentParser]) -> None:
     parser.add_argument(
         "--calib", type=Path, metavar="PATH", help="samples: an .npy, an .npz, or a folder of those or of images"
     )
-    parser.add_argument("-o", "--output", type=Path, metavar="OUT.onnx", help="default: MODEL.q.onnx")
+    parser.add_argument("-o", "--output", type=_file, metavar="OUT.onnx", help="default: MODEL.q.onnx")
     parser.add_argument("--target", choices=list(TARGETS), help="the runtime to compile for (default: cpu)")
     _add_model_options(parser)
     parser.add_argument("--seed", type=int, metavar="N", help="overrides the script's set_seed")
@@ -57,6 +58,12 @@ def _add_model_options(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--opset", type=int, metavar="N", help="the highest opset that the output may have")
     parser.add_argument("--strict", action="store_true", help="turn warnings into errors")
+
+
+def _file(text: str) -> Path:
+    if text.endswith(("/", os.sep)):
+        raise ArgumentTypeError(f"'{text}' is a folder; give a file name, such as {text}model.q.onnx")
+    return Path(text)
 
 
 def _shape(text: str) -> tuple[str, list[int | str]]:

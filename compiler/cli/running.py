@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from qc.compiler.cli.console import ConsoleReporter, print_table
+from qc.ir.errors import InputError
 
 _SAMPLES = "an .npy, an .npz, an image, or a folder of those"
 
@@ -65,6 +66,8 @@ def _run(arguments: Namespace) -> int:
     from qc.runtime.samples.arrays import save_arrays
 
     if arguments.output:
+        if arguments.output.suffix.lower() != ".npz":
+            raise InputError("the outputs are saved as an .npz", str(arguments.output), "end the name in .npz")
         check_writable(arguments.output, [arguments.model, arguments.input])
     outputs = run_with(ConsoleReporter(arguments.strict), arguments.model, arguments.input)
     if arguments.output:

@@ -24,7 +24,10 @@ def fix_shapes(
             continue
         declared = dims(value)
         if (declared is not None and len(declared) != len(shape)) or any(isinstance(s, int) and s < 1 for s in shape):
-            raise InputError(f"input '{value.name}' is {dims_text(declared)}, and cannot become {dims_text(shape)}")
+            raise InputError(
+                f"input '{value.name}' is {dims_text(declared)}, and cannot become {dims_text(shape)}",
+                fix="give a positive number for each axis, or a name to leave it open",
+            )
         value.shape = ir.Shape(shape)
         for output in model.graph.outputs:
             output.shape = None
@@ -45,7 +48,10 @@ def cut(graph: ir.Graph, origins: Mapping[str, Origin], start: Sequence[str], en
             return [value for value in reads(nodes[name]) if not _is_fixed(value)]
         if name in tensors:
             return [tensors[name]]
-        raise InputError(f"{flag}: the model has no node or tensor '{name}'", fix=suggest(name, [*nodes, *tensors]))
+        raise InputError(
+            f"{flag}: the model has no node or tensor '{name}'",
+            fix=f"it takes ONNX names, not layer names; {suggest(name, [*nodes, *tensors])}",
+        )
 
     entries = list(dict.fromkeys(value for name in start for value in find(name, "--start-node-names")))
     exits = list(dict.fromkeys(value for name in end for value in find(name, "--end-node-names"))) or list(

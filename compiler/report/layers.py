@@ -16,7 +16,7 @@ def describe_layers(module: Module, kernels: Mapping[str, str]) -> tuple[LayerRe
     for name, nodes in module.nodes_by_layer().items():
         if not nodes:
             continue
-        node, origin = nodes[0], module.layers[name].origin.nodes
+        node, origin = next(filter(weights_of, nodes), nodes[0]), module.layers[name].origin.nodes
         if name in sizes:
             item, precision, kernel = weights_of(node)[0], module.precision_of(node), kernels.get(name)
             reason = None if kernel else precision.reason or "ONNX Runtime did not choose an integer kernel"
@@ -36,6 +36,8 @@ def describe_layers(module: Module, kernels: Mapping[str, str]) -> tuple[LayerRe
                     cost,
                 )
             )
+        elif any(spec(before).quantized for before in node.predecessors()):
+            continue  # An earlier quantizer's layer.
         elif (
             node.domain or op_of(node) in ("Conv", "ConvTranspose") or (op_of(node) == "Einsum" and not spec(node).kind)
         ):

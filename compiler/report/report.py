@@ -50,7 +50,7 @@ class Report:
     fit_samples: int
     held_back_samples: int
     fidelity: Fidelity | None
-    """None without samples. Measured on the held-back samples, or on fitted ones if there are none."""
+    """On the held-back samples. None if there are none: those that were fitted to would flatter."""
     speedup: float | None
     """Float time over quantized time, on one thread of the machine that compiled."""
     layers: tuple[LayerReport, ...]

@@ -34,7 +34,7 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
 
 def _fidelity(report: Report) -> str:
     if report.fidelity is None:
-        return "unmeasured: no samples"
+        return "unmeasured: " + ("too few samples to hold any back" if report.fit_samples else "no samples")
     fidelity, figures = report.fidelity, []
     if fidelity.snr is not None:
         worst = min(fidelity.parts, key=lambda part: part.snr)
@@ -43,9 +43,7 @@ def _fidelity(report: Report) -> str:
         figures.append(f"top-1 agreement {fidelity.agreement:.2f}")
     if not figures:
         return "unmeasured: no output is a tensor of numbers"
-    if report.held_back_samples:
-        return f"{', '.join(figures)} on {count(fidelity.samples, 'held-back sample')}"
-    return f"{', '.join(figures)} on samples that it was fitted to, as there are too few to hold any back"
+    return f"{', '.join(figures)} on {count(fidelity.samples, 'held-back sample')}"
 
 
 def _grouped(layers: list[LayerReport], key: Callable[[LayerReport], str | None]) -> list[str]:

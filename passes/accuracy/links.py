@@ -8,7 +8,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from qc.ir.channels import carried_channels, carriers, channel_count
-from qc.ir.graph import Array, constant, data_input, is_constant, name_of, op_of, rank, reads, sole_consumer
+from qc.ir.graph import Array, constant, data_input, name_of, op_of, rank, reads, sole_consumer
 from qc.ir.module import Module
 from qc.ir.weighted import Form, Weighted, linear
 

@@ -45,6 +45,8 @@ class Calibrate(Pass):
     """None keeps the one that the plan has."""
     percentiles: tuple[float, float] = methods.DEFAULT_PERCENTILES
     clipping: tuple[ClipRule, ...] = ()
+    announce: bool = False
+    """Note the rules that have no effect. Trials on other plans do not."""
 
     def run(self, module: Module, ctx: Context) -> None:
         module.plan.range_method = self.method or module.plan.range_method
@@ -94,7 +96,7 @@ class Calibrate(Pass):
                 for n in names
                 if n in placement.slots or n in placement.rounded
             ]
-            if not ranged and rule.mode != "disabled":
+            if self.announce and not ranged and rule.mode != "disabled":
                 ctx.reporter.note("nothing to clip: the results of these layers are not quantized", rule.layers.span)
             found.update(dict.fromkeys(ranged, rule))
         return found

@@ -6,14 +6,15 @@ import onnx_ir as ir
 
 from qc.ir.builder import Builder
 from qc.ir.errors import InputError, Span, abridge
-from qc.ir.graph import attribute, data_input, name_of, op_of, prune, rank
+from qc.ir.formats import layout_of
+from qc.ir.graph import ancestors, attribute, data_input, name_of, op_of, prune, rank
 from qc.ir.inputs import Rescale
 from qc.ir.module import Fact, Module
 from qc.ir.ops import spec
 from qc.ir.preprocess import resize
 from qc.ir.selector import Selector
 from qc.ir.shapes import infer_shapes
-from qc.ir.weighted import weights_of
+from qc.ir.weighted import linear, weights_of
 from qc.passes.context import Context
 from qc.passes.manager import Pass
 from qc.passes.modify.layers import add_layer
@@ -27,7 +28,6 @@ ACTIVATIONS = {
     "exp": "Exp",
     "softplus": "Softplus",
 }
-_NHWC_TO_NCHW_AXIS = (0, 2, 3, 1)
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,9 @@ class ChangeOutputActivation(Pass):
             elif members and result is members[-1].outputs[0]:
                 weights = weights_of(members[0])
                 result = weights[0].output if weights else members[0].outputs[0]
+            if dropped := ancestors([data_input(reader)], [result]):
+                ops = " ".join(node.op_type for node in members if node in dropped)
+                ctx.reporter.note(f"the activation of {layer} ({ops}) is replaced by {self.activation}")
             if op := ACTIVATIONS[self.activation]:
                 result = Builder(module, reader, layer).op(op, result, *((0.0, 6.0) if op == "Clip" else ()))
             reader.replace_input_with(0, result)
@@ -80,8 +83,8 @@ class AppendLogits(Pass):
             dimensions = rank(value) or 2
             if not -dimensions <= axis < dimensions:
                 raise InputError(f"axis {axis} is outside an output with {dimensions} axes", self.span)
-            if dimensions == 4 and not _is_nhwc(value):
-                axis = _NHWC_TO_NCHW_AXIS[axis]
+            if dimensions > 2 and _channel_axis(value) == 1:
+                axis = (0, *range(2, dimensions), 1)[axis]
             layer = add_layer(module, self.function, "".join(self.names[index : index + 1]), self.span)
             builder = Builder(module, exit_node, layer)
             if self.function == "softmax":
@@ -112,7 +115,7 @@ class ResizeOutput(Pass):
             builder = Builder(
                 module, exit_node, add_layer(module, "resize", "".join(self.names[index : index + 1]), span)
             )
-            nhwc, size = _is_nhwc(image), (self.step.height, self.step.width)
+            nhwc, size = _channel_axis(image) == 3, (self.step.height, self.step.width)
             image = resize(
                 builder, builder.op("Transpose", image, perm=[0, 3, 1, 2]) if nhwc else image, size, self.step
             )
@@ -161,11 +164,17 @@ def _chain(exit_node: ir.Node) -> list[ir.Node]:
     return chain
 
 
-def _is_nhwc(value: ir.Value) -> bool:
-    node = value.producer()
-    if node is not None and (spec(node).elementwise or op_of(node) in ("Softmax", "Cast")):
-        return _is_nhwc(data_input(node))
-    return node is not None and op_of(node) == "Transpose" and list(attribute(node, "perm", ())) == [0, 2, 3, 1]
+def _channel_axis(value: ir.Value) -> int:
+    """By the layer that made the tensor. Failing that, an image is taken for NCHW, and all else has channels last."""
+    node, dimensions = value.producer(), rank(value) or 2
+    if node is not None and node.inputs and node.inputs[0] is not None and rank(data_input(node)) == dimensions:
+        if item := linear(node):
+            return dimensions + item.channel_axis
+        if op_of(node) == "Transpose":
+            return list(attribute(node, "perm", range(dimensions)[::-1])).index(_channel_axis(data_input(node)))
+        if spec(node).elementwise or spec(node).homogeneous or op_of(node) in ("Cast", "Concat", "Softmax"):
+            return _channel_axis(data_input(node))
+    return 1 if dimensions == 4 and (node is not None or layout_of(value) == "nchw") else dimensions - 1
 
 
 def _mark_changed(module: Module, exit_node: ir.Node, *, reshaped: bool) -> None:

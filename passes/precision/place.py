@@ -9,6 +9,7 @@ import onnx_ir as ir
 from qc.ir.graph import (
     attribute,
     constant,
+    consumers,
     data_input,
     dims,
     is_constant,
@@ -112,8 +113,11 @@ class _Placer:
             ):
                 self._make_codes(item.node)
                 return
-        elif precision.input_bits < 32 and not precision.integer and item.input not in self.available:
-            self.rounded[name_of(item.input)] = precision.input_bits
+        elif precision.input_bits < 32 and not precision.integer:
+            # Other readers may need the tensor exact: it could hold indices, say.
+            alone = all(node in self.layers for node in consumers(item.input))
+            if alone and item.input not in self.available:
+                self.rounded[name_of(item.input)] = precision.input_bits
         if precision.output_bits == 16 and result not in self.needed:
             self.rounded[name_of(result)] = 16
 

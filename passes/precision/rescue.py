@@ -12,11 +12,11 @@ from qc.passes.manager import Pass, apply
 from qc.passes.precision.sensitivity import free_layers, measure_harm, noise, replan
 
 _MOST_LAYERS = 0.1
-_LEAST_SHARE = 0.08
+_LEAST_SHARE = 0.06
 """Of the noise that is left. A layer that makes less is not worth its speed."""
 _LEAST_GAIN = 2.0
 _LEAST_MEASURED_GAIN = 1.0
-_GOOD_SNR = 23.0
+_GOOD_SNR = 25.0
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class Rescue(Pass):
         trial = replan(module, ctx, chosen, self.calibrate)
         apply(self.refit, trial, ctx)
         after = ctx.snr(trial)
-        ctx.decisions.append(Decision(self.name, round(before, 2), round(after, 2), after >= before + _LEAST_MEASURED_GAIN))
+        ctx.decisions.append(
+            Decision(self.name, round(before, 2), round(after, 2), after >= before + _LEAST_MEASURED_GAIN)
+        )
         if ctx.decisions[-1].kept:
             module.plan = trial.plan
             ctx.reporter.note(

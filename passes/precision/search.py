@@ -1,5 +1,6 @@
 """Finds the mix of precisions that meets a `require`."""
 
+import json
 import math
 from dataclasses import dataclass
 
@@ -15,13 +16,13 @@ from qc.passes.precision.requirement import Requirement
 from qc.passes.precision.sensitivity import free_layers, measure_harm, noise, replan, weights_only
 from qc.passes.referee import Referee
 from qc.runtime.lowering import lower, lower_float
+from qc.runtime.metadata import describe_inputs
 
 _ROUNDS, _MOST_ROUNDS = 4, 9
 _CLOSE_ENOUGH = 1.0
 """dB above the goal at which a better mix is no longer looked for."""
 _LEFT_BY_REFITTING = 0.2
 """Of the noise from rounding weights to the nearest."""
-_METADATA_BYTES = 2048
 _WIDE_TYPES_OPSET = 21
 _SECOND_OPINION_SAMPLES = 64
 
@@ -140,7 +141,7 @@ class _Searcher:
         return self._judge(trial, choice)
 
     def _judge(self, module: Module, choice: list[Option]) -> _Result:
-        size, referee = lower(module).size + _METADATA_BYTES, self.ctx.referee
+        size, referee = lower(module).size + _metadata_bytes(module), self.ctx.referee
         snr = agreement = metric = None
         if referee and self.wanted.on_accuracy:
             fidelity = referee.score(module)
@@ -186,6 +187,12 @@ class _Searcher:
         message = f"no mix of precisions meets {', '.join(closest.misses)}. "
         message += f"The closest has {figures}; its {cause} layers: {layers}"
         return RequirementError(message, self.wanted.span, "loosen the bounds, or free layers that the script has set")
+
+
+def _metadata_bytes(module: Module) -> int:
+    """A bound on what the metadata adds to the file."""
+    kept = sum(len(key.encode()) + len(text.encode()) + 8 for key, text in module.model.metadata_props.items())
+    return 512 + kept + len(json.dumps([describe_inputs(module), module.changed_outputs]))
 
 
 def _smallest(options: list[Option]) -> list[Option]:

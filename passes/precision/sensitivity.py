@@ -90,13 +90,14 @@ def _coarseness(module: Module, item: Weighted) -> float:
 
 
 def free_layers(module: Module) -> dict[str, Precision]:
-    """The quantized layers with weights whose precision the script has not set."""
-    plan = module.plan.precision
-    return {
-        name: plan[name]
-        for name in parameter_counts(module)
-        if not plan[name].pinned and plan[name].weight_bits != FLOAT_BITS
-    }
+    """The quantized layers with weights of which the script has set neither the precision nor the range."""
+    plan, results = module.plan, module.results_of(parameter_counts(module))
+    free = {}
+    for name, value in results.items():
+        precision, span = plan.precision[name], plan.ranges.get(name_of(value))
+        if not (precision.pinned or precision.weight_bits == FLOAT_BITS or (span and span.scripted)):
+            free[name] = precision
+    return free
 
 
 def weights_only(precision: Precision, bits: int) -> Precision:

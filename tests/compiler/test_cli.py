@@ -86,6 +86,8 @@ def test_help_imports_nothing_heavy():
         ("compile model.onnx --calib gone", "No such file"),
         ("compile model.onnx --script model.onnx", "not text"),
         ("compile model.onnx --input-shape z=1,3,8,8", "names no input"),
+        ("compile model.onnx --input-shape x=1,8,8,3", "--input-shape"),
+        ("run model.onnx --input calib.npy -o out.npy", "end the name in .npz"),
         ("run model.onnx --input model.onnx", "not a numpy array"),
     ],
 )

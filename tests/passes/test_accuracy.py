@@ -28,9 +28,15 @@ def uneven(middle):
     undo = 1 / QUIET.reshape(1, 8, 1, 1)
     return parse(
         f"g (float[N,3,8,8] x) => (float[N,4,?,?] y) {{ a = Conv(x, w) {middle} y = Conv(b, v) }}",
-        w=normal(8, 3, 1, 1) * QUIET, w2=normal(8, 3, 1, 1, seed=5) * QUIET, dw=normal(8, 1, 3, 3, seed=1) / 3 / QUIET,
-        dense=normal(8, 8, 1, 1, seed=2) * undo / 3, wide=normal(8, 16, 1, 1, seed=3) * np.tile(undo, (1, 2, 1, 1)) / 4,
-        v=(4, 8, 1, 1), slope=np.full((8, 1, 1), 0.2, np.float32), zero=np.float32(0), six=np.float32(6),
+        w=normal(8, 3, 1, 1) * QUIET,
+        w2=normal(8, 3, 1, 1, seed=5) * QUIET,
+        dw=normal(8, 1, 3, 3, seed=1) / 3 / QUIET,
+        dense=normal(8, 8, 1, 1, seed=2) * undo / 3,
+        wide=normal(8, 16, 1, 1, seed=3) * np.tile(undo, (1, 2, 1, 1)) / 4,
+        v=(4, 8, 1, 1),
+        slope=np.full((8, 1, 1), 0.2, np.float32),
+        zero=np.float32(0),
+        six=np.float32(6),
     )
 
 
@@ -47,7 +53,8 @@ def rewritten(model, samples, step):
         "r = Relu(a) b = Conv <group = 8> (r, dw)",
         "r = Clip(a, zero, six) b = Conv <group = 8> (r, dw)",
         "r = PRelu(a, slope) b = Conv(r, dense)",
-        "r = Relu(a) p = MaxPool <kernel_shape = [2,2]> (r) q = AveragePool <kernel_shape = [2,2]> (p) b = Conv(q, dense)",
+        "r = Relu(a) p = MaxPool <kernel_shape = [2,2]> (r)"
+        " q = AveragePool <kernel_shape = [2,2]> (p) b = Conv(q, dense)",
         "o = Conv(x, w2) c = Concat <axis = 1> (a, o) b = Conv(c, wide)",
         "o = Conv(x, w2) s = Add(a, o) r = Relu(s) b = Conv(r, dense)",
         "s = Sigmoid(a) m = Mul(a, s) b = Conv <group = 8> (m, dw)",
@@ -61,26 +68,47 @@ def test_equalization_keeps_the_float_result_and_rescues_quiet_channels(lab, mid
     assert lab.snr(model, CALIB, UNSEEN, LEVEL_0 + NO_RESCUE) > lab.snr(model, CALIB, UNSEEN, off) + 8
 
 
-@pytest.mark.parametrize("middle", ["t = Tanh(a) b = Conv(t, dense)", "m = Mul(a, a) b = Conv(m, dense)", "c = Conv(a, dense) t = Softmax <axis = 1> (a) b = Add(c, t)"])
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "t = Tanh(a) b = Conv(t, dense)",
+        "m = Mul(a, a) b = Conv(m, dense)",
+        "c = Conv(a, dense) t = Softmax <axis = 1> (a) b = Add(c, t)",
+    ],
+)
 def test_equalization_stops_at_ops_that_do_not_scale(middle):
     assert snr(run(uneven(middle), CALIB), run(rewritten(uneven(middle), CALIB, Equalize), CALIB)) > 100
 
 
 @pytest.mark.parametrize(
     "attributes",
-    ["pads = [2,0,1,1], strides = [2,1]", "dilations = [2,1], group = 2", 'auto_pad = "SAME_UPPER", strides = [2,3]', 'auto_pad = "SAME_LOWER"'],
+    [
+        "pads = [2,0,1,1], strides = [2,1]",
+        "dilations = [2,1], group = 2",
+        'auto_pad = "SAME_UPPER", strides = [2,3]',
+        'auto_pad = "SAME_LOWER"',
+    ],
 )
 def test_patches_times_the_matrix_give_the_convolution(attributes):
-    model = parse(f"g (float[N,4,7,8] x) => (float[N,6,?,?] y) {{ y = Conv <{attributes}> (x, w) }}", w=(6, 2 if "group" in attributes else 4, 3, 2))
+    model = parse(
+        f"g (float[N,4,7,8] x) => (float[N,6,?,?] y) {{ y = Conv <{attributes}> (x, w) }}",
+        w=(6, 2 if "group" in attributes else 4, 3, 2),
+    )
     item, x = weighted_layers(apply(model).graph)[0], normal(2, 4, 7, 8)
     patches = Patches.choose(item, x.shape, 10_000, np.random.default_rng(0))
-    product = patches.rows(item, patches.gather(item, x)) @ item.matrix().reshape(item.groups, 6 // item.groups, -1).transpose(0, 2, 1)
-    np.testing.assert_allclose(np.concatenate(product, axis=1), run(model, x).transpose(0, 2, 3, 1).reshape(-1, 6), atol=1e-5)
+    product = patches.rows(item, patches.gather(item, x)) @ item.matrix().reshape(
+        item.groups, 6 // item.groups, -1
+    ).transpose(0, 2, 1)
+    np.testing.assert_allclose(
+        np.concatenate(product, axis=1), run(model, x).transpose(0, 2, 3, 1).reshape(-1, 6), atol=1e-5
+    )
 
 
 def test_bias_correction_and_compensated_rounding_each_help(lab):
     base = PLAIN + "quantization_param({*}, precision_mode=a8_w4)\n"
-    bias, rounding = (f"post_quantization_optimization({name})\n" for name in ("bias_correction", "compensated_rounding"))
+    bias, rounding = (
+        f"post_quantization_optimization({name})\n" for name in ("bias_correction", "compensated_rounding")
+    )
     plain, centered, both = (lab.snr(cnn(), CALIB, UNSEEN, base + more) for more in ("", bias, bias + rounding))
     assert plain + 3 < centered < both - 0.5
 
@@ -109,7 +137,8 @@ def test_steps_are_kept_only_if_they_help(lab):
 
 def test_with_few_samples_safe_defaults_apply_and_it_is_said(lab):
     report = lab.compile(cnn(), CALIB[:6])
-    assert not report.decisions and "safe defaults" in "".join(report.notes) and report.held_back_samples == 0
+    assert not report.decisions and "safe defaults" in "".join(report.notes) and report.held_back_samples == 1
+    assert lab.compile(cnn(), CALIB[:2]).fidelity is None
     assert snr(run(cnn(), UNSEEN), run(report.output, UNSEEN)) > 25
 
 
@@ -128,6 +157,14 @@ def test_smoothing_keeps_the_float_result_and_tames_loud_channels(lab):
     report = lab.compile(model, calib, NO_RESCUE)
     assert snr(run(model, unseen), run(report.output, unseen)) > lab.snr(model, calib, unseen, off) + 6
     assert "LayerNormalization" in kernels(report.output)
+
+
+def test_smoothing_with_no_norm_to_fold_into_adds_a_mul(lab):
+    loud = np.where(np.arange(32) < 2, 80, 1).astype(np.float32)
+    model = parse("g (float[N,6,32] x) => (float[N,6,8] y) { y = MatMul(x, w) }", w=normal(32, 8) / loud[:, None])
+    report = lab.compile(model, normal(64, 6, 32) * loud)
+    assert [each.kept for each in report.decisions if each.step == "smooth"] == [True]
+    assert report.layers[0].integer and report.fidelity.snr > 32
 
 
 @pytest.mark.parametrize("with_samples", [True, False])

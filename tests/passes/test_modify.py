@@ -117,6 +117,7 @@ HEAD = "g (float[N,3,4,4] x) => (float[N,5,4,4] y) {{ c = Conv(x, w) y = {} }}"
         ("Identity(c)", "change_output_activation(sigmoid)", lambda c: 1 / (1 + np.exp(-c))),
         ("Relu(c)", "change_output_activation(conv1, tanh)", np.tanh),
         ("Sigmoid(c)", "change_output_activation(output_layer1, linear)", lambda c: c),
+        ("LogSoftmax(c)", "change_output_activation(linear)", lambda c: c),
         ("Identity(c)", "logits_layer(conv1, softmax, -1, cpu)", lambda c: np.exp(c) / np.exp(c).sum(1, keepdims=True)),
         ("Identity(c)", "logits_layer(conv1, argmax, -1, cpu)", lambda c: c.argmax(1)),
         ("Identity(c)", "resize(conv1, resize_shapes=[2, 2])", lambda c: c.reshape(-1, 5, 2, 2, 2, 2).mean((3, 5))),
@@ -143,3 +144,19 @@ def test_output_commands(lab, activation, line, expected):
 def test_changes_that_cannot_work_are_refused_at_their_line(lab, line, words):
     with pytest.raises(InputError, match=rf"model\.alls:2:.*{words}"):
         lab.compile(cnn(), None, LEVEL_0 + line)
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "weight", "axis"),
+    [
+        ((4, 9), "y = Conv(x, w)", (5, 4, 1), 1),
+        ((6, 7, 4), "y = MatMul(x, w)", (4, 5), -1),
+        ((9, 4), "y = MatMul(x, w)", (4, 5), -1),
+    ],
+)
+def test_logits_are_taken_over_the_channels_wherever_they_lie(lab, shape, body, weight, axis):
+    model = parse(
+        f"g (float[N,{','.join(map(str, shape))}] x) => (float[N{',?' * len(shape)}] y) {{ {body} }}", w=weight
+    )
+    output = lab.compile(model, None, "logits_layer(output_layer1, argmax, -1, cpu)\n" + ALL_FLOAT).output
+    np.testing.assert_array_equal(run(output, normal(2, *shape)), run(model, normal(2, *shape)).argmax(axis))

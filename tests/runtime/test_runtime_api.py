@@ -36,9 +36,16 @@ def test_evaluate_applies_the_input_steps_for_the_float_model(lab):
     assert evaluate(report.model, report.output, frames).snr > 30
 
 
-def test_evaluate_refuses_outputs_whose_meaning_has_changed(lab):
-    report = lab.compile(cnn(), DATA, "change_output_activation(sigmoid)")
-    with pytest.raises(InputError, match="changed what the outputs mean"):
+@pytest.mark.parametrize("line", ["change_output_activation(sigmoid)", "logits_layer(fc1, argmax, -1, cpu)"])
+def test_of_outputs_that_the_script_changed_only_the_answers_are_compared(lab, line):
+    report = lab.compile(cnn(), DATA, line)
+    fidelity = evaluate(report.model, report.output, DATA)
+    assert fidelity.snr is None and fidelity.agreement > 0.9
+
+
+def test_evaluate_refuses_models_of_different_input_sizes(lab):
+    report = lab.compile(cnn(), input_shapes={"x": ["N", 3, 16, 16]})
+    with pytest.raises(InputError, match="float twin"):
         evaluate(report.model, report.output, DATA)
 
 

@@ -137,6 +137,8 @@ class _Finder:
         return self.free.pop(fitting[0])
 
     def _advice(self) -> str:
+        if not self.last:
+            return "the model does not end in convolutions, as a detector does"
         return "the model's heads are " + abridge(
             (f"{name} {dims_text(dims(value))}" for name, value in self.last.items()), 18
         )
