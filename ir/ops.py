@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
-from qc.ir.graph import attribute, consumers, data_input, op_of, operand, scalar
+from qc.ir.graph import Array, attribute, constant, consumers, data_input, op_of, operand, scalar, sole_consumer
 
 UNBOUNDED = (-math.inf, math.inf)
 
@@ -140,7 +141,7 @@ def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
 def responsive_range(value: ir.Value) -> tuple[float, float]:
     """The interval outside which no reader of `value` notices a change. A range need not reach further."""
     readers = consumers(value)
-    if _is_silu_input(value, readers):
+    if (factors := silu_factors(value)) is not None and np.all(factors == 1):
         return -6.5, math.inf  # Below it, an 8-bit sigmoid is 0.
     spans = [_responsive(node) if data_input(node) is value else UNBOUNDED for node in readers if node.inputs[0]]
     if len(spans) != len(readers) or not spans:
@@ -157,8 +158,12 @@ def _responsive(node: ir.Node) -> tuple[float, float]:
     return clamp_bounds(node) or spec(node).responsive
 
 
-def _is_silu_input(value: ir.Value, readers: list[ir.Node]) -> bool:
-    by_op = {op_of(node): node for node in readers}
-    if len(readers) != 2 or by_op.keys() != {"Sigmoid", "Mul"}:
-        return False
-    return set(by_op["Mul"].inputs) == {value, by_op["Sigmoid"].outputs[0]}
+def silu_factors(value: ir.Value) -> Array | None:
+    """If all that reads `value` is value × sigmoid(factors × value), those factors. Plain SiLU has the factor 1."""
+    readers = consumers(value)
+    for first, product in (readers, readers[::-1]) if len(readers) == 2 else ():
+        factors = constant(first.inputs[1]) if op_of(first) == "Mul" else np.ones((), np.float32)
+        gate = sole_consumer(first.outputs[0]) if op_of(first) == "Mul" else first
+        if gate and (op_of(gate), op_of(product)) == ("Sigmoid", "Mul") and sole_consumer(gate.outputs[0]) is product:
+            return factors
+    return None

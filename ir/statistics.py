@@ -40,6 +40,8 @@ class Histogram:
     high: float
     counts: Array
     zeros: int
+    importance: Array
+    """The counts, weighted by how much of an element's squared error its readers pass on."""
 
     @property
     def edges(self) -> Array:

@@ -111,6 +111,13 @@ class Weighted:
         return automatic or any(attribute(self.node, "pads", ()))
 
     @property
+    def pointwise(self) -> bool:
+        """Whether a Conv is a plain matrix product over channels."""
+        if self.form is not Form.CONV or self.groups != 1 or self.padded:
+            return False
+        return max(self.shape[2:]) == max(attribute(self.node, "strides", (1,))) == 1
+
+    @property
     def parameters(self) -> int:
         return math.prod(self.shape) + (0 if self.bias is None else self.out_channels)
 

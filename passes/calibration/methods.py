@@ -22,7 +22,7 @@ def percentile(histogram: Histogram, low: float, high: float) -> tuple[float, fl
 
 def least_squares(histogram: Histogram) -> tuple[float, float]:
     """The range with the least squared error from rounding and clipping together."""
-    edges, counts = histogram.edges, histogram.counts.astype(np.float64)
+    edges, counts = histogram.edges, histogram.importance
     centers, shares = (edges[1:] + edges[:-1]) / 2, np.geomspace(1, 1 / 64, _CANDIDATES)
     lows, highs = histogram.low * shares, histogram.high * shares
     under = np.maximum(lows[:, None] - centers, 0) ** 2 @ counts

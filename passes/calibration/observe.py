@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from qc.ir.graph import Array, consumers, name_of
 from qc.ir.module import Module
-from qc.ir.ops import responsive_range
+from qc.ir.ops import responsive_range, silu_factors
 from qc.ir.statistics import Histogram, Statistics
 from qc.ir.weighted import Form, linear
 from qc.passes.context import Context
@@ -39,12 +39,17 @@ def gather_histograms(module: Module, ctx: Context, tensors: Sequence[ir.Value])
     """Fill in `module.histograms`. It takes a second pass, as the bins follow from the extremes."""
     missing = [value for value in dict.fromkeys(tensors) if name_of(value) not in module.histograms]
     bounds = [useful_range(module, value) for value in missing]
-    counts, zeros = np.zeros((len(missing), BINS), np.int64), [0] * len(missing)
+    counts, zeros = np.zeros((len(missing), 2, BINS)), [0] * len(missing)
+    gates = [silu_factors(value) for value in missing]
     for arrays in _stream(module, ctx, missing, "histograms"):
-        for index, array in enumerate(arrays):
-            zeros[index] += _count(array.reshape(-1), *bounds[index], counts[index])
+        for index, (array, gate) in enumerate(zip(arrays, gates, strict=True)):
+            # An error before a SiLU comes out times its slope, which is near 0.1 for most negative values.
+            weights = None if gate is None else np.square(np.clip(array * (gate * 0.4) + 0.5, 0.1, 1)).reshape(-1)
+            zeros[index] += _count(array.reshape(-1), weights, *bounds[index], counts[index])
     for index, value in enumerate(missing):
-        module.histograms[name_of(value)] = Histogram(*bounds[index], counts[index], zeros[index])
+        plain, weighted = counts[index]
+        importance = plain if gates[index] is None else weighted
+        module.histograms[name_of(value)] = Histogram(*bounds[index], plain, zeros[index], importance)
 
 
 def sample_rows(module: Module, ctx: Context, tensors: Sequence[ir.Value], most: int) -> list[Array]:
@@ -116,12 +121,18 @@ class _Sums:
         return Statistics(self._low, self._high, self._squares / max(self._count, 1))
 
 
-def _count(flat: Array, low: float, high: float, counts: Array) -> int:
-    """Add to `counts`, in blocks that stay in the cache. Returns the number of exact zeros, which it leaves out."""
+def _count(flat: Array, weights: Array | None, low: float, high: float, counts: Array) -> int:
+    """Add elements to `counts[0]` and their weights to `counts[1]`, in blocks that stay in the cache.
+
+    Returns the number of exact zeros, which the first leaves out.
+    """
     per_unit, origin = np.float32(BINS / max(high - low, 1e-30)), np.float32(low)
     for start in range(0, flat.size, _BLOCK):
         position = (flat[start : start + _BLOCK] - origin) * per_unit
-        counts += np.bincount(position.clip(0, BINS - 1, out=position).astype(np.intp), minlength=BINS)
+        bins = position.clip(0, BINS - 1, out=position).astype(np.intp)
+        counts[0] += np.bincount(bins, minlength=BINS)
+        if weights is not None:
+            counts[1] += np.bincount(bins, weights[start : start + _BLOCK], BINS)
     zeros = int(np.count_nonzero(flat == 0))
-    counts[int(np.clip(-origin * per_unit, 0, BINS - 1))] -= zeros
+    counts[0, int(np.clip(-origin * per_unit, 0, BINS - 1))] -= zeros
     return zeros

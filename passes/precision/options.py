@@ -40,18 +40,18 @@ def list_options(
     wide_types: bool,
 ) -> list[Option]:
     """`harm` is the noise of each integer layer's activations, and `weight_harm` that of each layer's 8-bit weights."""
-    elements, work = dict.fromkeys(free, 0), dict.fromkeys(free, 0.0)
+    counts, work = dict.fromkeys(free, 0), dict.fromkeys(free, 0.0)
     for item in weighted_layers(module.graph):
         if (name := module.layer_of(item.node)) in free:
-            elements[name] += math.prod(item.shape)
+            counts[name] += math.prod(item.shape)
             if item.has_kernel:
-                outputs = _elements(item.output, item.out_channels)
-                conversions = _CONVERSION_MACS * (outputs + _elements(item.input, item.in_channels))
+                outputs = elements(item.output, item.out_channels)
+                conversions = _CONVERSION_MACS * (outputs + elements(item.input, item.in_channels))
                 work[name] = outputs * math.prod(item.shape) / item.out_channels + conversions
     options = []
     for name, current in free.items():
         for bits in (4, 8, 16, FLOAT_BITS) if wide_types else (8, FLOAT_BITS):
-            noise, size = weight_harm[name] * _NOISE_OVER_8_BITS[bits], elements[name] * bits / 8
+            noise, size = weight_harm[name] * _NOISE_OVER_8_BITS[bits], counts[name] * bits / 8
             changed = current if bits == current.weight_bits else replace(current, weight_bits=bits, source="require")
             if not current.integer:
                 options.append(Option(name, changed, noise, 0.0, size))
@@ -62,7 +62,7 @@ def list_options(
     return options
 
 
-def _elements(value: ir.Value, channels: int) -> int:
+def elements(value: ir.Value, channels: int) -> int:
     shape = dims(value)
     return channels * _OPEN_SIZE if shape is None else math.prod(size or _OPEN_SIZE for size in shape[1:])
 

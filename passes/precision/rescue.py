@@ -3,12 +3,17 @@
 import math
 from dataclasses import dataclass, replace
 
-from qc.ir.errors import abridge
+from qc.ir.errors import abridge, count
+from qc.ir.graph import name_of, op_of, sole_consumer
 from qc.ir.module import Fact, Module
+from qc.ir.ops import silu_factors
 from qc.ir.plan import FLOAT_BITS, Precision
+from qc.ir.weighted import linear
 from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.context import Context, Decision
 from qc.passes.manager import Pass, apply
+from qc.passes.precision.compress import take_until
+from qc.passes.precision.options import elements
 from qc.passes.precision.sensitivity import free_layers, measure_harm, noise, replan
 
 _MOST_LAYERS = 0.1
@@ -16,12 +21,13 @@ _LEAST_SHARE = 0.06
 """Of the noise that is left. A layer that makes less is not worth its speed."""
 _LEAST_GAIN = 2.0
 _LEAST_MEASURED_GAIN = 1.0
+_UNROUNDED_SHARE = 0.4
 _GOOD_SNR = 25.0
 
 
 @dataclass(frozen=True)
 class Rescue(Pass):
-    """If the SNR is poor and at most a tenth of the layers make most of the noise, compute those in float."""
+    """If the SNR is poor, compute in float the layers that make most of the noise, up to a tenth of all."""
 
     name = "rescue"
     requires = frozenset({Fact.WEIGHTS})
@@ -35,18 +41,11 @@ class Rescue(Pass):
         free = free_layers(module)
         if not ctx.can_measure or not free or (before := ctx.snr(module)) >= self.below:
             return
-        harm = measure_harm(module, ctx, free, self.calibrate)
-        total = sum(harm.values())
-        left, chosen = total, {}
-        for name, share in list(harm.items())[: max(2, math.floor(_MOST_LAYERS * len(free)))]:
-            if share < _LEAST_SHARE * left or left < noise(_GOOD_SNR):
-                break
-            chosen[name] = _rescued(free[name])
-            left -= share
-        # Layers that the script has set may be the ones at fault.
-        if left > total * noise(_LEAST_GAIN) or total - left < noise(before) / 4:
+        culprits = _culprits(free, measure_harm(module, ctx, free, self.calibrate), noise(before))
+        unrounded = {name: each for name, each in _unrounded(module, free).items() if name not in culprits}
+        if not culprits and not unrounded:
             return
-        trial = replan(module, ctx, chosen, self.calibrate)
+        trial = replan(module, ctx, culprits | unrounded, self.calibrate)
         apply(self.refit, trial, ctx)
         after = ctx.snr(trial)
         ctx.decisions.append(
@@ -54,9 +53,41 @@ class Rescue(Pass):
         )
         if ctx.decisions[-1].kept:
             module.plan = trial.plan
+            changes = [f"{abridge(culprits, 12)} in float"] if culprits else []
+            changes += [f"the results of {count(len(unrounded), 'layer')} left unrounded"] if unrounded else []
             ctx.reporter.note(
-                f"rescued {abridge(chosen, 12)}: with these in float, the SNR rises from {before:.1f} to {after:.1f} dB"
+                f"rescued: with {' and '.join(changes)}, the SNR rises from {before:.1f} to {after:.1f} dB"
             )
+
+
+def _culprits(free: dict[str, Precision], harm: dict[str, float], whole_noise: float) -> dict[str, Precision]:
+    """The worst layers at their rescued precision, or none if the noise is spread over many."""
+    total = left = sum(harm.values())
+    chosen = {}
+    for name, share in list(harm.items())[: max(2, math.floor(_MOST_LAYERS * len(free)))]:
+        if share < _LEAST_SHARE * left or left < noise(_GOOD_SNR):
+            break
+        chosen[name] = _rescued(free[name])
+        left -= share
+    # Layers that the script has set may be the ones at fault.
+    return chosen if left <= total * noise(_LEAST_GAIN) and total - left >= whole_noise / 4 else {}
+
+
+def _unrounded(module: Module, free: dict[str, Precision]) -> dict[str, Precision]:
+    """Let small 1 × 1 convolutions hand their accumulator to a SiLU or HardSwish, which then computes in float.
+
+    A ReLU is part of one rounding, but these have one before and one after them. The gain is about the same for
+    every layer and the cost goes with its size, so the smallest are taken.
+    """
+    sizes = {}
+    for node in module.graph:
+        item, layer = linear(node), module.layer_of(node)
+        if item is None or layer not in free or not item.pointwise or name_of(node) not in module.plan.placement.coded:
+            continue
+        if silu_factors(item.output) is not None or op_of(sole_consumer(item.output)) == "HardSwish":
+            sizes[layer] = elements(item.output, item.out_channels)
+    chosen = take_until(sorted(sizes, key=sizes.__getitem__), sizes, _UNROUNDED_SHARE)
+    return {name: replace(free[name], output_bits=FLOAT_BITS, source="rescue") for name in chosen}
 
 
 def _rescued(precision: Precision) -> Precision:

@@ -11,11 +11,11 @@ from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.context import Context
 from qc.passes.manager import Pass, apply
 from qc.passes.precision.compress import parameter_counts
+from qc.passes.precision.forecast import Forecast
 from qc.passes.precision.options import Option, choose, list_options
 from qc.passes.precision.requirement import Requirement
 from qc.passes.precision.sensitivity import free_layers, measure_harm, noise, replan, weights_only
-from qc.passes.referee import Referee
-from qc.runtime.lowering import lower, lower_float
+from qc.runtime.lowering import lower
 from qc.runtime.metadata import describe_inputs
 
 _ROUNDS, _MOST_ROUNDS = 4, 9
@@ -24,7 +24,6 @@ _CLOSE_ENOUGH = 1.0
 _LEFT_BY_REFITTING = 0.2
 """Of the noise from rounding weights to the nearest."""
 _WIDE_TYPES_OPSET = 21
-_SECOND_OPINION_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class _Result:
     module: Module
     choice: list[Option]
     snr: float | None
-    """The lower of those on the held-back samples and on a wider set."""
+    """The lower of that on the held-back samples and the forecast."""
     size: int
     misses: list[str]
 
@@ -65,11 +64,8 @@ class _Searcher:
     def __init__(self, settings: Search, module: Module, ctx: Context) -> None:
         self.settings, self.wanted, self.module, self.ctx = settings, settings.requirement, module, ctx
         self.free = free_layers(module)
-        self.wider: Referee | None = None
-        if ctx.held and self.wanted.min_snr is not None:
-            # The SNR of a few samples swings by several dB, so the fitted ones must agree, though they flatter.
-            samples = (ctx.samples + ctx.held).spread(_SECOND_OPINION_SAMPLES)
-            self.wider = Referee(lower_float(module, list(module.judged().values())), samples)
+        wants_snr = ctx.held is not None and self.wanted.min_snr is not None
+        self.forecast = Forecast(module, ctx, ctx.held) if ctx.held and wants_snr else None
 
     def search(self) -> _Result:
         start = self._judge(self.module, [])
@@ -146,8 +142,8 @@ class _Searcher:
         if referee and self.wanted.on_accuracy:
             fidelity = referee.score(module)
             snr, agreement = fidelity.snr, fidelity.agreement
-            if self.wider and snr is not None:
-                snr = min(snr, self.wider.snr(module))
+            if self.forecast and snr is not None:
+                snr = min(snr, self.forecast.snr(module))
             if self.wanted.metric:
                 labels, pairs = list(module.judged()), list(referee.results(module))
                 want, got = (

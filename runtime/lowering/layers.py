@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qc.ir.graph import attribute, name_of
+from qc.ir.graph import name_of
 from qc.ir.plan import Activations, Encoding, QuantizedWeight
 from qc.ir.weighted import Form, Weighted
 from qc.runtime.lowering import weights
@@ -27,8 +27,7 @@ def lower_integer(tensors: Tensors, item: Weighted, weight: QuantizedWeight) -> 
         return _product_per_token(tensors, item, weight)
     if item.form is not Form.CONV:
         return _matrix_product(tensors, item, weight, *_quantized_rows(tensors, item))
-    pointwise = max(item.shape[2:]) == 1 and item.groups == 1 and max(attribute(item.node, "strides", (1,))) == 1
-    return (_pointwise_to_float if pointwise and not item.padded else _convolution_to_float)(tensors, item, weight)
+    return (_pointwise_to_float if item.pointwise else _convolution_to_float)(tensors, item, weight)
 
 
 def _between_dq_and_q(tensors: Tensors, item: Weighted, weight: QuantizedWeight) -> tuple[str, str]:

@@ -16,7 +16,7 @@ CALIB, UNSEEN = normal(64, 3, 8, 8), normal(16, 3, 8, 8, seed=1)
 
 def histogram(values):
     counts, edges = np.histogram(values[values != 0], 4096, (min(values.min(), 0), values.max()))
-    return Histogram(edges[0], edges[-1], counts, int(np.sum(values == 0)))
+    return Histogram(edges[0], edges[-1], counts, int(np.sum(values == 0)), counts)
 
 
 def error(values, low, high):
@@ -142,3 +142,13 @@ def test_weights_clipping(lab, arguments, largest):
         * (8 / 7 if "percentile" in arguments else 1)
         < largest[1] * 1.15
     )
+
+
+def test_mse_spends_few_codes_on_what_a_silu_flattens(lab):
+    model = parse(
+        "g (float[N,3,8,8] x) => (float[N,4,8,8] y) { a = Conv(x, w) s = Sigmoid(a) m = Mul(a, s) y = Conv(m, v) }",
+        w=np.linalg.qr(normal(3, 3))[0].reshape(3, 3, 1, 1),
+        v=(4, 3, 1, 1),
+    )
+    _, zero_point = scales(lab.compile(model, CALIB, PLAIN + "model_optimization_config(calibration, method=mse)"))[1]
+    assert 80 < zero_point < 115

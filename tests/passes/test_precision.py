@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import pytest
+from scipy.special import softmax
 
 from graphs import LEVEL_0, PLAIN, cnn, kernels, layer, normal, parse, run, sentences, snr, transformer
 from qc.compiler import InputError, RequirementError
@@ -8,6 +9,7 @@ from qc.compiler.cli import main
 from qc.compiler.report.summary import summary
 from qc.passes.precision import sensitivity
 from qc.passes.precision.compress import largest_first, take_until
+from qc.passes.precision.forecast import softmax_snr
 
 CALIB, UNSEEN = normal(96, 3, 8, 8), normal(32, 3, 8, 8, seed=1)
 TYPES = onnx.TensorProto
@@ -215,3 +217,24 @@ def test_a_layer_that_the_script_clips_is_not_rescued(lab):
     script = "pre_quantization_optimization(activation_clipping, layers=conv2, mode=manual, clipping_values=[0, 0.05])"
     report = lab.compile(cnn(), CALIB, LEVEL_0 + script)
     assert layer(report, "conv2").integer and "nothing to clip" not in "".join(report.notes)
+
+
+def test_a_rescue_leaves_the_input_of_a_silu_unrounded_and_the_layer_integer(lab):
+    weight = normal(8, 3, 1, 1)
+    model = parse(
+        "g (float[N,3,8,8] x) => (float[N,4,8,8] y) { a = Conv(x, w, b) s = Sigmoid(a) m = Mul(a, s) y = Conv(m, v) }",
+        w=weight / 4,
+        b=np.full(8, -1.5, np.float32),
+        v=(4, 8, 1, 1),
+    )
+    report = lab.compile(model, CALIB, PLAIN + "post_quantization_optimization(mix_precision_search)")
+    assert (layer(report, "conv1").precision, layer(report, "conv1").integer) == ("a8_w8_a32", True)
+    assert lab.snr(model, CALIB, UNSEEN, PLAIN) + 1 < snr(run(model, UNSEEN), run(report.output, UNSEEN))
+
+
+def test_the_forecast_behind_a_softmax_sees_close_calls_that_the_held_back_rows_lack():
+    typical, errors = normal(400, 10) * 4, normal(400, 10, seed=1) / 10
+    truth = snr(softmax(typical, axis=1), softmax(typical + errors, axis=1))
+    certain = np.tile(np.float32([30] + [0] * 9), (16, 1))
+    assert snr(softmax(certain, axis=1), softmax(certain + errors[:16], axis=1)) > truth + 50
+    assert softmax_snr(typical, certain, certain + errors[:16]) == pytest.approx(truth, abs=2)

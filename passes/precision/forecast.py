@@ -1,0 +1,70 @@
+"""A cautious guess at the SNR on inputs that have not been seen.
+
+That of a few held-back samples swings by several dB, most of all behind a softmax, where a rare close call makes
+nearly all of the error.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+from scipy.special import softmax
+
+from qc.ir.graph import Array, attribute, data_input, op_of, rank
+from qc.ir.module import Module
+from qc.passes.context import Context
+from qc.passes.referee import Referee
+from qc.runtime.lowering import lower, lower_float
+from qc.runtime.samples import Samples
+from qc.runtime.session import Session
+
+_SAMPLES = 64
+_ROWS, _ERRORS = 256, 64
+
+
+class Forecast:
+    def __init__(self, module: Module, ctx: Context, held: Samples) -> None:
+        self._held, wider = held.spread(_ERRORS), (ctx.samples + held).spread(_SAMPLES)
+        self._wider = Referee(lower_float(module, list(module.judged().values())), wider)
+        self._logits = [found for value in module.judged().values() if (found := _logits(value)) is not None]
+        if self._logits:
+            session = Session(lower_float(module, self._logits))
+            self._typical, self._exact = _rows(session, wider), _rows(session, self._held)
+
+    def snr(self, module: Module) -> float:
+        """The lowest of the SNR on fitted and held-back samples together, and those expected behind each softmax."""
+        estimates = [self._wider.snr(module)]
+        if self._logits:
+            got = _rows(Session(lower(module, self._logits)), self._held)
+            estimates += map(softmax_snr, self._typical, self._exact, got)
+        return min(estimates)
+
+
+def softmax_snr(typical: Array, exact: Array, got: Array) -> float:
+    """Lay the logit errors of each held-back row on every typical row, matching classes by their rank."""
+    errors = np.take_along_axis(got - exact, np.argsort(-exact, axis=1), axis=1)
+    ranked = -np.sort(-typical, axis=1)
+    want = softmax(ranked, axis=1)
+    error = np.mean([np.square(softmax(ranked + row, axis=1) - want).mean() for row in _thinned(errors, _ERRORS)])
+    return 10 * math.log10(max(float(want.var()), 1e-30) / max(float(error), 1e-30))
+
+
+def _logits(value: ir.Value) -> ir.Value | None:
+    while op_of(node := value.producer()) == "Identity" and node:
+        value = data_input(node)
+    if node is None or op_of(node) != "Softmax" or attribute(node, "axis", -1) not in (-1, (rank(value) or 0) - 1):
+        return None
+    return data_input(node) if value.shape is not None and isinstance(value.shape[-1], int) else None
+
+
+def _rows(session: Session, samples: Samples) -> list[Array]:
+    each = math.ceil(_ROWS / len(samples))
+    results: list[Sequence[Array]] = [
+        [_thinned(output.reshape(-1, output.shape[-1]), each) for output in session.run(feed)] for feed in samples
+    ]
+    return [np.concatenate(pieces) for pieces in zip(*results, strict=True)]
+
+
+def _thinned(rows: Array, most: int) -> Array:
+    return rows[:: math.ceil(len(rows) / most) or 1].copy()
