@@ -24,6 +24,18 @@ class Decision:
     kept: bool
 
 
+@dataclass(frozen=True)
+class Harm:
+    """The SNR of the outputs if only this part of this layer were quantized."""
+
+    layer: str
+    part: str
+    """`activations`, or the weights with their bit width, as `w8`."""
+    snr: float
+    measured_alone: bool
+    """If not, it is a share of what a stretch of layers did together."""
+
+
 @dataclass
 class Context:
     reporter: Reporter = field(default_factory=Reporter)
@@ -37,6 +49,7 @@ class Context:
     seed: int = 0
     dump_folder: Path | None = None
     decisions: list[Decision] = field(default_factory=list)
+    harms: dict[tuple[str, str], Harm] = field(default_factory=dict)
     timings: list[tuple[str, float]] = field(default_factory=list)
 
     _guide: Referee | None = None

@@ -64,6 +64,15 @@ class Referee:
         """0 if no output holds real numbers."""
         return self.score(module).snr or 0.0
 
+    def typical_snr(self, module: Module) -> float:
+        """The mean over samples of each one's SNR, which one unlucky sample cannot swing."""
+        view, total = self._view(module), 0.0
+        for want, got in self.results(module):
+            comparison = Comparison(view)
+            comparison.add(want, got)
+            total += comparison.result().snr or 0.0
+        return total / len(self.samples)
+
 
 def _is_numeric(output: object) -> bool:
     return getattr(getattr(output, "dtype", None), "kind", "O") in "biuf"

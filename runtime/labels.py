@@ -11,7 +11,7 @@ from qc.runtime.samples.arrays import open_arrays
 
 MAX_BYTES = 64 << 20
 _LABEL_HEADINGS = ("label", "labels", "class", "class_id", "target", "y")
-_WHOLE_NUMBER = re.compile(r"\+?(\d{1,9})(?:[.,]0*)?")
+_NUMBER = re.compile(r"\+?\d{1,9}(?:[.,]0*|(?:\.\d+)?[eE]\+?0?\d)?", re.ASCII)
 _FIX = "write one class number to a line, or a file name and a class number"
 
 
@@ -69,19 +69,25 @@ def _labelled_rows(path: Path) -> list[tuple[int, list[str], int]]:
         cells = _cells(line, delimiter if delimited else None, f"{path}:{number}")
         if not any(cells) or cells[0].startswith("#"):
             continue
-        numeric = [index for index, cell in enumerate(cells) if _WHOLE_NUMBER.fullmatch(cell)]
+        numeric = [index for index, cell in enumerate(cells) if _class_number(cell) is not None]
         headings = [index for index, cell in enumerate(cells) if cell.casefold() in _LABEL_HEADINGS]
-        if not rows and (headings or not numeric):
+        if not rows and column is None and (headings or not numeric):
             column = headings[0] if headings else column
             continue
         position = column if column is not None else numeric[-1] if numeric else -1
-        match = _WHOLE_NUMBER.fullmatch(cells[position]) if position in numeric else None
-        if match is None:
+        label = _class_number(cells[position]) if position in numeric else None
+        if label is None:
             raise InputError(f"no class number in '{line.strip()[:80]}'", f"{path}:{number}", _FIX)
-        rows.append((number, [cell for index, cell in enumerate(cells) if index != position and cell], int(match[1])))
+        rows.append((number, [cell for index, cell in enumerate(cells) if index != position and cell], label))
     if not rows:
         raise InputError("the file holds no class numbers", str(path), _FIX)
     return rows
+
+
+def _class_number(cell: str) -> int | None:
+    """Also as spreadsheets and numpy.savetxt write whole numbers."""
+    number = float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else 0.5
+    return int(number) if number.is_integer() else None
 
 
 def _cells(line: str, delimiter: str | None, place: str) -> list[str]:

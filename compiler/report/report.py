@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qc.ir.version import VERSION
-from qc.passes.context import Decision
+from qc.passes.context import Decision, Harm
 from qc.runtime.metrics import Fidelity
 from qc.runtime.session import RUNTIME_VERSION
 
@@ -55,6 +55,8 @@ class Report:
     """Float time over quantized time, on one thread of the machine that compiled."""
     layers: tuple[LayerReport, ...]
     decisions: tuple[Decision, ...]
+    sensitivity: tuple[Harm, ...]
+    """Worst first. Empty unless a rescue or search had to rank the layers."""
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     passes: tuple[tuple[str, float], ...]

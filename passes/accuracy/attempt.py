@@ -47,3 +47,5 @@ class Attempt(Pass):
             )
         if kept:
             module.adopt(trial)
+        elif trial.plan.weights == module.plan.weights:  # The graph is the same, so what was observed still holds.
+            module.histograms = trial.histograms

@@ -18,6 +18,7 @@ from qc.passes.context import Context
 from qc.passes.manager import Pass
 from qc.runtime.lowering import is_coded
 from qc.runtime.lowering.layers import SYMMETRIC_ZERO_POINT
+from qc.runtime.session import RuntimeRefusal
 
 MAX_SAMPLES = 256
 _ROWS, _DEPTHWISE_ROWS = 12288, 3072
@@ -42,6 +43,14 @@ class Correct(Pass):
     """The layers whose bias is corrected."""
 
     def run(self, module: Module, ctx: Context) -> None:
+        try:
+            self._walk(module, ctx)
+        except RuntimeRefusal as error:
+            ctx.reporter.warn(
+                f"correction stops early, as a stretch of the model does not run on its own: {error.message}"
+            )
+
+    def _walk(self, module: Module, ctx: Context) -> None:
         items = [
             item
             for node in module.graph

@@ -48,10 +48,12 @@ class Rescue(Pass):
         trial = replan(module, ctx, culprits | unrounded, self.calibrate)
         apply(self.refit, trial, ctx)
         after = ctx.snr(trial)
-        ctx.decisions.append(
-            Decision(self.name, round(before, 2), round(after, 2), after >= before + _LEAST_MEASURED_GAIN)
-        )
-        if ctx.decisions[-1].kept:
+        # A rescue only takes noise away, so if one sample hides that, the typical sample's word is taken.
+        if after < before + _LEAST_MEASURED_GAIN:
+            before, after = (ctx.guide(module).typical_snr(each) for each in (module, trial))
+        kept = after >= before + _LEAST_MEASURED_GAIN
+        ctx.decisions.append(Decision(self.name, round(before, 2), round(after, 2), kept))
+        if kept:
             module.plan = trial.plan
             changes = [f"{abridge(culprits, 12)} in float"] if culprits else []
             changes += [f"the results of {count(len(unrounded), 'layer')} left unrounded"] if unrounded else []

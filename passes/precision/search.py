@@ -122,13 +122,9 @@ class _Searcher:
             guess = last.noise * noise(max(goal + _CLOSE_ENOUGH / 2 - last.snr, -20))
         if passed < guess < failed:
             return guess
-        return (
-            math.sqrt(passed * failed)
-            if passed and failed < math.inf
-            else 0.5 * failed
-            if failed < math.inf
-            else 2 * passed
-        )
+        if failed == math.inf:
+            return 2 * passed
+        return math.sqrt(passed * failed) if passed else failed / 2
 
     def _try(self, choice: list[Option]) -> _Result:
         precisions: dict[str, Precision] = {option.layer: option.precision for option in choice}

@@ -15,7 +15,7 @@ from qc.ir.plan import FLOAT, FLOAT_BITS, Activations, Placement, Precision
 from qc.ir.weighted import Weighted, weighted_layers
 from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.calibration.weights import RoundWeights
-from qc.passes.context import Context
+from qc.passes.context import Context, Harm
 from qc.passes.manager import Pass, apply
 from qc.passes.precision.compress import Compress, parameter_counts
 from qc.passes.precision.place import Place
@@ -80,6 +80,10 @@ def measure_harm(
     for negated, stretch in (*single, *divisible):
         shares = [_coarseness(module, items[name]) if precisions[name].integer else 1.0 for name in stretch]
         harm |= {name: -negated * share / sum(shares) for name, share in zip(stretch, shares, strict=True)}
+        for name in stretch:
+            part = "activations" if precisions[name].integer else f"w{precisions[name].weight_bits}"
+            snr = round(-10 * math.log10(max(harm[name], 1e-20)), 1)
+            ctx.harms[name, part] = Harm(name, part, snr, len(stretch) == 1)
     return dict(sorted(harm.items(), key=lambda entry: -entry[1]))
 
 

@@ -128,6 +128,7 @@ def test_letterbox_fills_the_bottom_and_crop_keeps_the_centre(tmp_path):
     "content",
     [
         b"7\n3\n",
+        b"7.000000000000000000e+00\n3.000000000000000000e+00\n",
         b"file,label\nb.png,3\na.png,7\n",
         b"\xef\xbb\xbfMy labels;\r\n;\r\nlabel;file\r\n3;b.png\r\n7,0;A.PNG",
         "a.png\t7\nb.png\t3\n".encode("utf-16"),
@@ -142,7 +143,10 @@ def test_labels_as_people_save_them(tmp_path, content):
     assert read_labels(tmp_path / "labels.csv", open_samples(tmp_path, [IMAGE], Reporter())) == [7, 3]
 
 
-@pytest.mark.parametrize(("content", "message"), [("1\n2\n", "2 labels for 5 samples"), ("1\ncat\n", r"labels\.txt:2")])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("1\n2\n", "2 labels for 5 samples"), ("1\ncat\n", r"labels\.txt:2"), ("file,label\na,NaN\n", r"labels\.txt:2")],
+)
 def test_wrong_labels_are_named(tmp_path, content, message):
     (tmp_path / "labels.txt").write_text(content)
     with pytest.raises(InputError, match=message):
