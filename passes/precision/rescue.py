@@ -16,18 +16,18 @@ from qc.passes.precision.compress import take_until
 from qc.passes.precision.options import elements
 from qc.passes.precision.sensitivity import free_layers, measure_harm, noise, replan
 
-_MOST_LAYERS = 0.1
+_MOST_LAYERS = 0.15
 _LEAST_SHARE = 0.06
 """Of the noise that is left. A layer that makes less is not worth its speed."""
 _LEAST_GAIN = 2.0
-_LEAST_MEASURED_GAIN = 1.0
+_LEAST_MEASURED_GAIN = 0.5
 _UNROUNDED_SHARE = 0.4
 _GOOD_SNR = 25.0
 
 
 @dataclass(frozen=True)
 class Rescue(Pass):
-    """If the SNR is poor, compute in float the layers that make most of the noise, up to a tenth of all."""
+    """If the SNR is poor, compute in float the layers that make most of the noise, up to 15% of all."""
 
     name = "rescue"
     requires = frozenset({Fact.WEIGHTS})
