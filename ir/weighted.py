@@ -115,7 +115,7 @@ class Weighted:
         """Whether a Conv is a plain matrix product over channels."""
         if self.form is not Form.CONV or self.groups != 1 or self.padded:
             return False
-        return max(self.shape[2:]) == max(attribute(self.node, "strides", (1,))) == 1
+        return bool(max(self.shape[2:]) == max(attribute(self.node, "strides", (1,))) == 1)
 
     @property
     def parameters(self) -> int:

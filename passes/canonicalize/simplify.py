@@ -73,6 +73,13 @@ def _commutative(module: Module, node: ir.Node) -> None:
         node.replace_input_with(1, left)
 
 
+def _range(module: Module, node: ir.Node) -> None:
+    """ONNX Runtime takes a computed bound of shape [1] for a scalar, but refuses a constant one."""
+    for index, array in enumerate(map(constant, node.inputs)):
+        if array is not None and array.ndim and array.size == 1:
+            Builder(module, node).set_input(index, array.reshape(()), "bound")
+
+
 def _matmul(module: Module, node: ir.Node) -> None:
     left, right = data_input(node), data_input(node, 1)
     if rank(left) == rank(right) == 2 and is_constant(right) and right.dtype == ir.DataType.FLOAT:
@@ -113,5 +120,6 @@ _RULES: dict[str, Callable[[Module, ir.Node], None]] = {
     "Identity": _identity,
     "MatMul": _matmul,
     "Mul": _commutative,
+    "Range": _range,
     "Transpose": _transpose,
 }

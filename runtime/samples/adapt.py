@@ -28,7 +28,7 @@ class Column:
 
 
 def adapt(stack: Stack, expected: InputFormat, place: str | None, reporter: Reporter) -> Column:
-    if stack.dtype.kind not in "biuf" and not (stack.dtype.kind == "U" and expected.dtype == "object"):
+    if stack.dtype.kind not in "biuf" and not (stack.dtype.kind in "UO" and expected.dtype == "object"):
         raise InputError(f"samples for '{expected.name}' hold {stack.dtype}, and not numbers", place)
     wanted = expected.shape if expected.shape is not None else (None,) * len(stack.shape)
     for shape, convert, note in _readings(stack.shape, wanted, expected):

@@ -172,3 +172,12 @@ def test_yolov8_heads_get_the_numbers_of_hailos_configs():
     layers = apply(model, *CANONICALIZE, NameLayers()).layers.values()
     found = [next(layer.name for layer in layers if head in layer.origin.tensors) for head in heads]
     assert found == ["conv41", "conv42", "conv52", "conv53", "conv62", "conv63"]
+
+
+def test_a_range_whose_bound_folds_to_a_vector_still_loads():
+    model = parse(
+        "g (float[4] x) => (float[4] y) { s = Shape(x) n = Cast <to = 1> (s) r = Range(zero, n, one) y = Add(x, r) }",
+        zero=np.float32(0),
+        one=np.float32(1),
+    )
+    assert_same_outputs(model, apply(model, *CANONICALIZE), normal(4))
