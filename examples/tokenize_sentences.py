@@ -14,16 +14,14 @@ TOKENS = 64
 
 def main(tokenizer_file: str, text_file: str, output: str) -> None:
     tokenizer = Tokenizer.from_file(tokenizer_file)
-    tokenizer.enable_truncation(TOKENS)
-    tokenizer.enable_padding(length=TOKENS)
     lines = [line for line in Path(text_file).read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-    encoded = tokenizer.encode_batch(lines)
-    np.savez(
-        output,
-        input_ids=[each.ids for each in encoded],
-        attention_mask=[each.attention_mask for each in encoded],
-        token_type_ids=[each.type_ids for each in encoded],
-    )
+    ids, mask = np.zeros((2, len(lines), TOKENS), np.int64)
+    for row, line in enumerate(lines):
+        encoded = tokenizer.encode(line)
+        tokens = [token for token, real in zip(encoded.ids, encoded.attention_mask, strict=True) if real]
+        tokens = tokens[:-1][: TOKENS - 1] + tokens[-1:]  # A long line keeps its end marker.
+        ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
+    np.savez(output, input_ids=ids, attention_mask=mask, token_type_ids=np.zeros_like(ids))
 
 
 if __name__ == "__main__":

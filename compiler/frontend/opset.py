@@ -56,6 +56,8 @@ def _convert(model: ir.Model, current: int, wanted: int) -> ir.Model:
         raise _Inconvertible(f"{crossing[0].op_type} means something else there")
     if changed and wanted > current:
         return _upgrade(model, wanted)
+    if changed:
+        infer_shapes(model)
     for node in changed:
         _downgrade(node, current, wanted)
     model.graph.opset_imports[""] = wanted
@@ -122,5 +124,10 @@ def _downgrade(node: ir.Node, current: int, wanted: int) -> None:
         if item.value != expected and key != "num_outputs" and not (key == "dilations" and set(item.value) == {1}):
             raise _Inconvertible(f"its {node.op_type} has no attribute '{key}'")
         del node.attributes[key]
+    for value, formal in zip(node.inputs, old.inputs, strict=False):
+        if value is not None and isinstance(value.type, ir.TensorType):
+            element = value.type.dtype.name.lower()
+            if f"tensor({element})" not in formal.types:
+                raise _Inconvertible(f"its {node.op_type} takes no {element}")
     if len(node.inputs) > old.max_input:
         raise _Inconvertible(f"its {node.op_type} takes only {old.max_input} input(s)")

@@ -34,6 +34,7 @@ def test_opset_caps_the_output_or_refuses_with_the_reason(lab):
         (cnn(), "", 11, "per-channel scales need opset 13"),
         (cnn(), "quantization_param(conv2, precision_mode=a8_w4)", 17, "need opset 21"),
         (parse(f"{IMAGE} {{ y = Gelu(x) }}", 20), "", 17, "has no Gelu"),
+        (parse("g (int8[2] x) => (int8[2] y) { y = Add(x, x) }"), "", 13, "Add takes no int8"),
     ]:
         with pytest.raises(InputError, match=words):
             lab.compile(model, CALIB, script, opset=opset)

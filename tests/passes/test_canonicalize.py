@@ -176,8 +176,9 @@ def test_yolov8_heads_get_the_numbers_of_hailos_configs():
 
 def test_a_range_whose_bound_folds_to_a_vector_still_loads():
     model = parse(
-        "g (float[4] x) => (float[4] y) { s = Shape(x) n = Cast <to = 1> (s) r = Range(zero, n, one) y = Add(x, r) }",
+        "g (float[4] x) => (float[4] y) { n = Abs(four) r = Range(zero, n, one) y = Add(x, r) }",
         zero=np.float32(0),
         one=np.float32(1),
+        four=np.float32([4]),
     )
     assert_same_outputs(model, apply(model, *CANONICALIZE), normal(4))
