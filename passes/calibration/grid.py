@@ -101,13 +101,14 @@ class Grid:
 
     def _step(self, matrix: Array, importance: Array | None) -> Array:
         step = np.maximum(matrix.max(axis=1) / self.highest, matrix.min(axis=1) / self.lowest)
-        if self.pair_limit and matrix.shape[1] > 1:
-            step = np.maximum(step, np.abs(matrix[:, :-1:2] + matrix[:, 1::2]).max(axis=1) / self.pair_limit)
         if self.clip:
             for rows in _row_blocks(matrix):
                 step[rows] = self._least_squares(
                     matrix[rows], step[rows], None if importance is None else importance[rows]
                 )
+        # Last, as the search above does not see the error of forcing pairs under their limit.
+        if self.pair_limit and matrix.shape[1] > 1:
+            step = np.maximum(step, np.abs(matrix[:, :-1:2] + matrix[:, 1::2]).max(axis=1) / self.pair_limit)
         return np.asarray(step)
 
     def _least_squares(self, matrix: Array, step: Array, importance: Array | None) -> Array:

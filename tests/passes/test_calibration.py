@@ -53,6 +53,11 @@ def test_rounded_weights_obey_the_pair_rule_and_stay_close(seed, columns, size, 
     assert clip or np.all(np.abs(weight.dequantize() - matrix) <= 1.51 * weight.scale[:, None])
 
 
+def test_clipping_does_not_shrink_a_scale_that_the_pair_rule_has_set():
+    matrix = 1 + normal(4, 64) / 10
+    assert snr(matrix, Grid(8, pair_limit=128, clip=True).nearest(matrix, None).dequantize()) > 22
+
+
 @pytest.mark.parametrize("method", ["minmax", "percentile", "entropy", "mse"])
 def test_each_method_is_used_and_is_faithful(lab, method):
     script = PLAIN + f"model_optimization_config(calibration, method={method})"
