@@ -8,7 +8,6 @@ from pathlib import Path
 
 from qc.compiler import pipeline
 from qc.compiler.data import calibration_samples
-from qc.compiler.frontend import opset as opsets
 from qc.compiler.frontend.load import LoadOptions, load
 from qc.compiler.recipe import Recipe
 from qc.compiler.report.report import Report, report_path
@@ -17,6 +16,7 @@ from qc.compiler.selfcheck import Reference, write_checked
 from qc.ir.errors import InputError, abridge, suggest
 from qc.ir.formats import input_formats
 from qc.ir.module import Module
+from qc.ir.plan import WIDE_TYPES_OPSET
 from qc.ir.target import TARGETS
 from qc.passes.context import Context
 from qc.passes.manager import finish_stage, run_passes
@@ -165,12 +165,12 @@ def _check_requirement(module: Module, wanted: Requirement, ctx: Context) -> Non
 
 def _float_module(model: Path, recipe: Recipe, options: LoadOptions, ctx: Context) -> tuple[Module, ModelFile]:
     """The model as the script describes it, with every selector checked."""
-    capped = options.max_opset is not None and options.max_opset < opsets.WIDE_TYPES
+    capped = options.max_opset is not None and options.max_opset < WIDE_TYPES_OPSET
     if recipe.wide_types and capped:
-        message = f"4-bit and 16-bit types need opset {opsets.WIDE_TYPES}, but --opset is {options.max_opset}"
+        message = f"4-bit and 16-bit types need opset {WIDE_TYPES_OPSET}, but --opset is {options.max_opset}"
         raise InputError(message, recipe.wide_types, "raise or drop --opset, or use 8 bits")
     if recipe.wide_types or (recipe.requirement and not capped):
-        options = replace(options, min_opset=opsets.WIDE_TYPES)
+        options = replace(options, min_opset=WIDE_TYPES_OPSET)
     patterns = [pattern for selector in recipe.selectors for pattern in selector.patterns if pattern.scope]
     if len(scopes := dict.fromkeys(pattern.scope for pattern in patterns)) > 1:
         other = next(pattern for pattern in patterns if pattern.scope != patterns[0].scope)

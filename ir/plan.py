@@ -9,6 +9,8 @@ import numpy as np
 from qc.ir.graph import Array
 
 FLOAT_BITS = 32
+WIDE_TYPES_OPSET = 21
+"""4-bit and 16-bit types start here."""
 WeightKey: TypeAlias = tuple[str, int]
 """A node's name and the index of its input that holds the weight."""
 

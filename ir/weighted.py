@@ -156,10 +156,6 @@ class Weighted:
         """The weight as [channels, columns], in kernel order."""
         return self.weight.transpose(self.order).reshape(self.shape[self.axis], -1)
 
-    def unflatten(self, matrix: Array) -> Array:
-        """The inverse of `matrix`."""
-        return matrix.reshape([self.shape[axis] for axis in self.order]).transpose(np.argsort(self.order))
-
     def per_weight(self, factors: Array, *, outputs: bool) -> Array:
         """Spread one factor per output channel, or per input channel, so that it broadcasts over the weight."""
         if self.form in (Form.GEMM, Form.MATMUL):

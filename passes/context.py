@@ -67,8 +67,11 @@ class Context:
             same = (
                 self.referee and len(samples) == len(self.referee.samples) and before_softmax(module) == module.judged()
             )
-            reference = lower_float(module, list(before_softmax(module).values()))
-            self._guide = self.referee if self.referee and same else Referee(reference, samples, before_softmax)
+            if self.referee and same:
+                self._guide = self.referee
+            else:
+                reference = lower_float(module, list(before_softmax(module).values()))
+                self._guide = Referee(reference, samples, before_softmax)
         return self._guide
 
     def snr(self, module: Module) -> float:

@@ -13,8 +13,6 @@ LOWEST = 13
 """Per-channel DequantizeLinear starts here."""
 PREFERRED = 17
 """LayerNormalization starts here."""
-WIDE_TYPES = 21
-"""4-bit and 16-bit types start here."""
 
 _ASIDE = "qc.aside"
 _NEW_MEANING = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21, "RoiAlign": 16}

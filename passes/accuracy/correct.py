@@ -17,7 +17,7 @@ from qc.passes.calibration.grid import Grid
 from qc.passes.context import Context
 from qc.passes.manager import Pass
 from qc.runtime.lowering import is_coded
-from qc.runtime.lowering.layers import SYMMETRIC_ZERO_POINT
+from qc.runtime.lowering.layers import SMALLEST_ROW_SCALE, SYMMETRIC_ZERO_POINT
 from qc.runtime.session import RuntimeRefusal
 
 MAX_SAMPLES = 256
@@ -51,6 +51,7 @@ class Correct(Pass):
             )
 
     def _walk(self, module: Module, ctx: Context) -> None:
+        chosen = self.rounded | self.centered
         items = [
             item
             for node in module.graph
@@ -58,7 +59,7 @@ class Correct(Pass):
             and item.has_kernel
             and not is_constant(item.input)
             and module.precision_of(node).weight_bits <= 8
-            and module.layer_of(node) in self.rounded | self.centered
+            and module.layer_of(node) in chosen
         ]
         samples, stops = ctx.samples.spread(MAX_SAMPLES), [item.input for item in items]
         exact, quantized = Stream(module.with_plan(Plan()), samples, stops), Stream(module, samples, stops)
@@ -129,7 +130,7 @@ def _as_seen(module: Module, item: Weighted, whole: Array, part: Array) -> Array
     if precision.activations is Activations.PER_TOKEN:
         zero = module.plan.token_zero_points.get(name, SYMMETRIC_ZERO_POINT)
         scale = np.maximum(part.max(axis=-1, keepdims=True) / (255 - zero), part.min(axis=-1, keepdims=True) / -zero)
-        scale = np.maximum(scale, 1e-20)
+        scale = np.maximum(scale, SMALLEST_ROW_SCALE)
         return np.asarray(np.rint(part / scale) * scale)
     static = precision.activations is Activations.STATIC
     encoding = module.plan.encoding(name) if static else Encoding.covering(float(whole.min()), float(whole.max()))

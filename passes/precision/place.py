@@ -23,7 +23,7 @@ from qc.ir.graph import (
 )
 from qc.ir.module import Fact, Module
 from qc.ir.ops import clamp_bounds, moves
-from qc.ir.plan import Activations, Encoding, Placement, Range, Slot
+from qc.ir.plan import FLOAT_BITS, Activations, Encoding, Placement, Range, Slot
 from qc.ir.weighted import Form, Weighted, linear
 from qc.passes.context import Context
 from qc.passes.manager import Pass
@@ -113,7 +113,7 @@ class _Placer:
             ):
                 self._make_codes(item.node)
                 return
-        elif precision.input_bits < 32 and not precision.integer:
+        elif precision.input_bits < FLOAT_BITS and not precision.integer:
             # Other readers may need the tensor exact: it could hold indices, say.
             alone = all(node in self.layers for node in consumers(item.input))
             if alone and item.input not in self.available:

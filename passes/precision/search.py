@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from qc.ir.errors import RequirementError, abridge
 from qc.ir.module import Fact, Module
-from qc.ir.plan import Precision
+from qc.ir.plan import WIDE_TYPES_OPSET, Precision
 from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.context import Context
 from qc.passes.manager import Pass, apply
@@ -23,7 +23,6 @@ _CLOSE_ENOUGH = 1.0
 """dB above the goal at which a better mix is no longer looked for."""
 _LEFT_BY_REFITTING = 0.2
 """Of the noise from rounding weights to the nearest."""
-_WIDE_TYPES_OPSET = 21
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ class _Searcher:
             stored = {name: weights_only(precision, 8) for name, precision in self.free.items()}
             left = _LEFT_BY_REFITTING if self.settings.refit else 1
             weight_harm = {name: left * n for name, n in measure_harm(module, self.ctx, stored, calibrate).items()}
-        return list_options(module, self.free, harm, weight_harm, module.opset >= _WIDE_TYPES_OPSET)
+        return list_options(module, self.free, harm, weight_harm, module.opset >= WIDE_TYPES_OPSET)
 
     def _budget(self, results: list[_Result]) -> float:
         """The estimated noise to allow next: between the most that passed and the least that failed."""

@@ -12,7 +12,7 @@ from qc.runtime.lowering.emitter import Emitter
 from qc.runtime.lowering.tensors import Tensors
 
 SYMMETRIC_ZERO_POINT = 128
-_SMALLEST_ROW_SCALE = 1e-20
+SMALLEST_ROW_SCALE = 1e-20
 
 
 def lower_integer(tensors: Tensors, item: Weighted, weight: QuantizedWeight) -> tuple[str, str]:
@@ -120,7 +120,7 @@ def _per_token(tensors: Tensors, value: ir.Value) -> tuple[str, str, str]:
     unit = Encoding(1.0, tensors.module.plan.token_zero_points.get(name_of(value), SYMMETRIC_ZERO_POINT))
     above = emit.op("Mul", emit.reduce_last("ReduceMax", rows), 1 / (255 - unit.zero_point))
     below = emit.op("Mul", emit.reduce_last("ReduceMin", rows), -1 / unit.zero_point)
-    scale = emit.op("Max", above, below, _SMALLEST_ROW_SCALE)
+    scale = emit.op("Max", above, below, SMALLEST_ROW_SCALE)
     return tensors.quantize(emit.op("Div", rows, scale), unit), scale, tensors.zero_point(unit)
 
 
