@@ -135,5 +135,6 @@ def _save(compiled: Compiled, report: Report, ctx: Context) -> Saved:
         decisions=report.decisions,
         noise=report.noise,
         suggestions=report.suggestions,
+        seed=compiled.recipe.seed,
     )
     return Saved(module, compiled.script.text, record)

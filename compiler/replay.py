@@ -3,12 +3,13 @@
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import dropwhile
 from pathlib import Path
 
 from qc.compiler.recipe import Recipe
 from qc.compiler.script.command import Command
-from qc.compiler.script.parse import Source
+from qc.compiler.script.parse import Source, parse
 from qc.compiler.script.text import relocate, take_out
 from qc.ir.errors import suggest
 from qc.ir.module import Module
@@ -18,10 +19,11 @@ from qc.passes.accuracy.attempt import Attempt
 from qc.passes.accuracy.correct import Correct
 from qc.passes.context import Context, Decision
 from qc.passes.manager import Pass, apply
+from qc.passes.precision.rescue import Rescue
+from qc.passes.precision.search import Search
+from qc.passes.speed.tune import Tune
 from qc.runtime.reporter import Reporter
 
-_SEARCHES = ("rescue", "require")
-"""The sources of precisions after which weights were refitted."""
 _LINE_WIDTH = 100
 
 
@@ -38,7 +40,8 @@ class Settled(Pass):
         return self.attempt.title
 
     def run(self, module: Module, ctx: Context) -> None:
-        apply(self.attempt.steps, module, ctx)
+        steps = (replace(step, optional=False) if isinstance(step, Correct) else step for step in self.attempt.steps)
+        apply(steps, module, ctx)
 
 
 def settle(steps: Sequence[Pass], recipe: Recipe, reporter: Reporter) -> list[Pass]:
@@ -48,12 +51,20 @@ def settle(steps: Sequence[Pass], recipe: Recipe, reporter: Reporter) -> list[Pa
         if label not in labels:
             reporter.warn(f"this compile has no step '{label}'", recipe.decided_span, suggest(label, labels))
     settled: list[Pass] = []
+    refits = recipe.decided.get(Correct.name, True) or Correct.name not in _automatic(steps)
     for step in steps:
-        if not isinstance(step, Attempt) or step.requested or step.label not in recipe.decided:
+        if isinstance(step, Rescue | Search | Tune) and not refits:
+            settled.append(replace(step, refit=()))
+        elif not isinstance(step, Attempt) or step.requested or step.label not in recipe.decided:
             settled.append(step)
         elif recipe.decided[step.label]:
             settled.append(Settled(step))
     return settled
+
+
+def _automatic(steps: Sequence[Pass]) -> list[str]:
+    """The labels of the attempts that may be dropped."""
+    return [step.label for step in steps if isinstance(step, Attempt) and not step.requested]
 
 
 def is_automatic(precision: Precision) -> bool:
@@ -62,10 +73,14 @@ def is_automatic(precision: Precision) -> bool:
 
 
 def chosen_activations(module: Module) -> dict[str, Activations]:
-    """Those of the integer layers over tokens for which the script has not set them."""
-    layers = (module.layer_of(item.node) for item in weighted_layers(module.graph) if item.form is Form.MATMUL)
-    precisions = {name: module.plan.precision[name] for name in layers}
-    return {name: each.activations for name, each in precisions.items() if each.integer and not each.pinned_activations}
+    """Of the integer layers over tokens, and of others that tuning made dynamic, unless the script has set them."""
+    chosen = {}
+    for item in weighted_layers(module.graph):
+        precision = module.precision_of(item.node)
+        open_to_choice = item.form is Form.MATMUL or precision.activations is Activations.DYNAMIC
+        if open_to_choice and precision.integer and not precision.pinned_activations:
+            chosen[module.layer_of(item.node)] = precision.activations
+    return chosen
 
 
 def emit_script(
@@ -73,15 +88,18 @@ def emit_script(
 ) -> str:
     """The script `source`, less its goals, and then the choices that were made. It is to be saved as `path`."""
     kept = Source(take_out(source, _is_goal)[0], source.file)
+    text = relocate(kept, Path(source.file).parent, path.parent)
+    # An option may have overridden the script's own line, and with the default too.
+    target = f"target({module.target.name})" if module.target.name != Recipe().target or sets(kept, "target") else None
     if module.trained:  # Nothing is chosen for such a model.
-        return relocate(kept, Path(source.file).parent, path.parent)
+        return f"{text.rstrip()}\n{target}\n".lstrip() if target else text
     lines = [
-        relocate(kept, Path(source.file).parent, path.parent).strip(),
+        text.strip(),
         "",
         "# What qc chose. With the same model, samples and options, this script gives the same result.",
         "# A quantization_param line overrides these choices, wherever it stands.",
-        f"target({module.target.name})" if module.target.name != Recipe().target else None,
-        f"set_seed({recipe.seed})" if recipe.seed else None,
+        target,
+        f"set_seed({recipe.seed})" if recipe.seed or sets(kept, "set_seed") else None,
         "model_optimization_config(compression_params, auto_4bit_weights_ratio=0, order=largest)"
         if recipe.compression_order == "sensitivity"
         else None,
@@ -92,16 +110,28 @@ def emit_script(
     return "\n".join(line for line in lines if line is not None).lstrip() + "\n"
 
 
+def sets(source: Source, name: str) -> bool:
+    """Whether the script has a command of that name."""
+    return any(statement.callee == name for statement in parse(source))
+
+
 def _is_goal(command: Command) -> bool:
     return command.name == "require" or command.feature in ("mix_precision_search", "decisions", "set_precision")
 
 
 def _kept_steps(module: Module, recipe: Recipe, steps: Sequence[Pass], made: Sequence[Decision]) -> dict[str, bool]:
-    attempts = [step for step in steps if isinstance(step, Attempt) and not step.requested]
     kept = recipe.decided | {decision.step: decision.kept for decision in made}
-    if any(precision.source in _SEARCHES for precision in module.plan.precision.values()):
-        kept[Correct.name] = True
-    return {step.label: kept[step.label] for step in attempts if step.label in kept}
+    if since := list(dropwhile(lambda decision: decision.step != Correct.name, made)):
+        kept[Correct.name] |= _corrected_by_search(module, [each.step for each in since[1:] if each.kept])
+    return {label: kept[label] for label in _automatic(steps) if label in kept}
+
+
+def _corrected_by_search(module: Module, later: Sequence[str]) -> bool:
+    """A search corrects the plans that it tries. `later` are the steps that were kept after the correction's trial."""
+    if Rescue.name in later or any(each.source == "require" for each in module.plan.precision.values()):
+        return True
+    # Tuning may have taken over all of a search's layers. The weights still show it, unless training has run.
+    return not later and any(weight.source == "compensated" for weight in module.plan.weights.values())
 
 
 def _decisions_line(module: Module, recipe: Recipe, kept: Mapping[str, bool]) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from qc.compiler import pipeline
 from qc.compiler.frontend import opset, tidy
 from qc.compiler.recipe import Recipe
-from qc.compiler.replay import chosen_activations, is_automatic
+from qc.compiler.replay import chosen_activations, is_automatic, sets
 from qc.compiler.saved import Saved, fingerprint
 from qc.compiler.script import modifications
 from qc.compiler.script.bind import bind
@@ -86,9 +86,10 @@ def resumed_recipe(saved: Saved, archive: Path, source: Source | None, reporter:
     )
     if source is None:
         recipe.calibration.dataset = None
+        recipe.seed = recipe.seed if saved.record.seed is None else saved.record.seed
     if source is None or recipe.calibration.span is None:
         recipe.calibration.fit = saved.record.image_fit
-    if source is None or not take_out(source, lambda command: command.name == "target")[1]:
+    if source is None or not sets(source, "target"):
         recipe.target = saved.module.target.name
     return recipe
 

@@ -45,6 +45,8 @@ class Record:
     decisions: tuple[Decision, ...] = ()
     noise: tuple[LayerNoise, ...] = ()
     suggestions: tuple[Suggestion, ...] = ()
+    seed: int | None = None
+    """`--seed` may have overridden the script's."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Saved:
         module, members = read_archive(path, (SCRIPT, RECORD))
         try:
             record = Reader(lenient=True).read(json.loads(members[RECORD]), Record, RECORD)
-            if (module.facts != set(Fact) and not module.trained) or record.float_bytes < 1:
+            if (module.facts != set(Fact) and not module.trained) or record.float_bytes < 1 or (record.seed or 0) < 0:
                 raise InputError("its plan or its record is incomplete")
             if module.plan.symmetric != module.target.symmetric and not module.trained:
                 raise InputError(f"its plan is not one for target {module.target.name}")

@@ -5,9 +5,23 @@ import numpy as np
 import pytest
 from insight import CALIB, RESCUED, body, loud_channel
 
-from graphs import cnn, layer, sentences, transformer
+from graphs import cnn, layer, normal, parse, sentences, transformer
+from qc.passes.accuracy import correct
+from qc.passes.speed import tune
 
 SENSITIVITY = "model_optimization_config(compression_params, auto_4bit_weights_ratio=0.5, order=sensitivity)"
+
+NO_CORRECTION = "model_optimization_config(decisions, drop=correct)"
+ROWS = normal(64, 16)
+
+
+def fragile(factor):
+    """Correction does not help it. At 300 it is rescued before that is tried, and at 30 after."""
+    weights = {f"w{index}": np.linalg.qr(normal(16, 16, seed=index))[0] for index in range(4)}
+    weights["w1"][:, 0] *= factor
+    weights["w2"][0] /= factor
+    layers = " ".join(f"g{index} = Gemm(t{index}, w{index}) t{index + 1} = Neg(g{index})" for index in range(4))
+    return parse(f"g (float[N,16] t0) => (float[N,16] t4) {{ {layers} }}", **weights)
 
 
 @pytest.mark.parametrize(
@@ -21,6 +35,10 @@ SENSITIVITY = "model_optimization_config(compression_params, auto_4bit_weights_r
         (cnn, CALIB, SENSITIVITY, {}, "precision_mode=a8_w4"),
         (cnn, CALIB, "model_optimization_flavor(compression_level=2)", {}, "precision_mode=a8_w4"),
         (cnn, CALIB, "", {"target": "tensorrt"}, r"target\(tensorrt\)"),
+        (cnn, CALIB, "set_seed(2) target(tensorrt)", {"seed": 0, "target": "cpu"}, r"target\(cpu\)\nset_seed\(0\)"),
+        (lambda: fragile(300), ROWS, "", {}, r"(?s)drop=\[[^]]*correct.*precision_mode=w8"),
+        (lambda: fragile(30), ROWS, "", {}, r"(?s)keep=\[[^]]*correct.*precision_mode=w8"),
+        (lambda: fragile(30), ROWS, NO_CORRECTION, {}, r"(?s)drop=\[[^]]*correct.*precision_mode=w8"),
         (lambda: transformer(30), sentences(40), "", {}, "activations="),
     ],
 )
@@ -33,6 +51,37 @@ def test_the_emitted_script_gives_the_same_model_and_measures_nothing(lab, model
     assert body(again.output) == body(first.output)
     assert (again.decisions, again.sensitivity, again.warnings) == ((), (), ())
     assert body(lab.compile(model(), calib, twice.read_text()).output) == body(first.output)
+
+
+@pytest.mark.parametrize(
+    ("model", "calib", "script"),
+    [
+        (cnn, CALIB, NO_CORRECTION),
+        (lambda: fragile(20), ROWS, "require(min_snr=25)"),
+        (lambda: fragile(1), None, "require(min_speedup=1.5)"),
+    ],
+)
+def test_what_tuning_chose_is_repeated(lab, monkeypatch, model, calib, script):
+    """Every change wins its race, and only dynamic scales reach the goal."""
+
+    def speedup(tuner):
+        return 1 + any(each.activations == "dynamic" for each in tuner.best.plan.precision.values())
+
+    monkeypatch.setattr(tune._Tuner, "regions", lambda self: [] if calib is None else [list(self._items)])
+    monkeypatch.setattr(tune._Tuner, "_ratio", lambda *_: 2.0)
+    monkeypatch.setattr(tune._Tuner, "speedup", speedup)
+    emitted = lab.folder / "emitted.alls"
+    first = lab.compile(model(), calib, script, tune=True, emit_script=emitted)
+    assert {each.decided_by for each in first.layers} == {"tune"}
+    assert body(lab.compile(model(), calib, emitted.read_text()).output) == body(first.output)
+
+
+def test_a_correction_that_is_kept_runs_to_its_end(lab, monkeypatch):
+    script = "model_optimization_config(decisions, keep=correct)"
+    whole = lab.compile(transformer(), sentences(40), script)
+    monkeypatch.setattr(correct, "_FEWEST_TO_STOP", 1)
+    monkeypatch.setattr(correct, "_HOPELESS_LOSS", -100)
+    assert body(lab.compile(transformer(), sentences(40), script).output) == body(whole.output)
 
 
 def test_a_quantization_param_overrides_an_emitted_choice(lab):
@@ -66,7 +115,7 @@ def test_mistakes_in_the_lines_are_named(qc, lab):
 def test_an_archive_gives_the_script_that_its_compile_did(qc, lab):
     lab.save(loud_channel())
     lab.script(RESCUED.replace("level=0", "level=1"))
-    qc("compile model.onnx --calib calib.npy --script model.alls --save-ir a.qir --emit-script first.alls")
+    qc("compile model.onnx --calib calib.npy --script model.alls --seed 3 --save-ir a.qir --emit-script first.alls")
     qc("compile a.qir --emit-script second.alls")
     assert Path("second.alls").read_text() == Path("first.alls").read_text()
 
