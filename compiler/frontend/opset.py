@@ -3,6 +3,7 @@
 import onnx
 import onnx_ir as ir
 
+from qc.compiler.frontend import legacy
 from qc.ir.errors import InputError
 from qc.ir.graph import attribute, constant, name_of, operand
 from qc.ir.shapes import infer_shapes, skeleton
@@ -36,11 +37,17 @@ def convert(model: ir.Model, least: int, cap: int | None) -> ir.Model:
         )
     current, most = model.graph.opset_imports[""], min(cap or newest_opset(), newest_opset())
     failure = ""
+    if current < LOWEST:
+        legacy.before_conversion(model)
     for wanted in dict.fromkeys(min(max(current, floor, least), most) for floor in (PREFERRED, LOWEST)):
         try:
-            return _convert(model, current, wanted)
+            result = _convert(model, current, wanted)
         except _Inconvertible as error:
             failure = f"the model cannot go from opset {current} to {wanted}: {error}"
+        else:
+            if current < LOWEST:
+                legacy.after_conversion(result, current)
+            return result
     raise InputError(failure, fix="raise or drop --opset" if cap and cap < current else "export it at that opset")
 
 
@@ -81,12 +88,12 @@ def _upgrade(model: ir.Model, wanted: int) -> ir.Model:
     for node in foreign:
         node.domain = _ASIDE
     proto = skeleton(model)
-    for node in foreign:
-        node.domain = ""
     proto.opset_import.add(domain=_ASIDE, version=1)
     # The converter needs shapes, and cannot infer them behind the ops that it does not know.
     unknown = [value for node in model.graph if node.domain for value in node.outputs if value.type is not None]
     proto.graph.value_info.extend(ir.serde.serialize_value(v) for v in unknown if not v.is_graph_output())
+    for node in foreign:
+        node.domain = ""
     del proto.graph.output[:]
     proto.graph.output.extend(map(ir.serde.serialize_value, model.graph.outputs))
     try:
