@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qc.ir.builder import Builder
-from qc.ir.graph import values
+from qc.ir.graph import attribute, data_input, is_constant, op_of, values
 from qc.ir.module import Module
 
 _HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -12,10 +12,10 @@ _HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 def widen_half(module: Module) -> None:
     """The model's inputs and outputs keep their types."""
-    graph, found = module.graph, list(values(module.graph))
-    if not any(value.const_value is not None and value.const_value.dtype in _HALF for value in found):
+    graph = module.graph
+    if not _has_half_constants(graph) or any(op_of(node) == "BitCast" for node in graph.all_nodes()):
         return
-    for value in found:
+    for value in values(graph):
         if value.type is None or value.dtype not in _HALF or value in graph.inputs or value in graph.outputs:
             continue
         value.type = ir.TensorType(ir.DataType.FLOAT) if isinstance(value.type, ir.TensorType) else None
@@ -37,6 +37,21 @@ def widen_half(module: Module) -> None:
             exit_node.replace_input_with(
                 0, Builder(module, exit_node).op("Cast", exit_node.inputs[0], to=int(value.dtype))
             )
+
+
+def _has_half_constants(graph: ir.Graph) -> bool:
+    """Stored so, or narrowed for use, as mixed precision does."""
+    fixed = {value for value in values(graph) if is_constant(value)}
+    if any(value.const_value is not None and value.const_value.dtype in _HALF for value in fixed):
+        return True
+    for node in graph.all_nodes():
+        if op_of(node) == "CastLike" and node.inputs[0] in fixed and data_input(node, 1).dtype in _HALF:
+            return True
+        if fixed.issuperset(filter(None, node.inputs)):
+            if op_of(node) == "Cast" and attribute(node, "to") in _HALF:
+                return True
+            fixed.update(node.outputs)
+    return False
 
 
 def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

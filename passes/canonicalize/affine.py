@@ -7,7 +7,19 @@ import onnx_ir as ir
 
 from qc.ir.builder import Builder
 from qc.ir.channels import carried_channels, carriers, channel_count, per_channel
-from qc.ir.graph import Array, attribute, constant, consumers, data_input, op_of, prune, rank, remove, sole_consumer
+from qc.ir.graph import (
+    Array,
+    attribute,
+    constant,
+    consumers,
+    data_input,
+    op_of,
+    prune,
+    rank,
+    remove,
+    scalar,
+    sole_consumer,
+)
 from qc.ir.module import Module
 from qc.ir.ops import spec
 from qc.ir.shapes import infer_shapes
@@ -93,7 +105,7 @@ def _fold_forward(module: Module, first: ir.Node) -> None:
     direct = all(item.input is result for item, _ in readers)
     axis = readers[0][0].channel_axis if direct else 1 - (rank(result) or 0)
     channels = readers[0][0].in_channels if direct else channel_count(result) or 0
-    if source.shape is not None and result.shape is not None and source.shape != result.shape:
+    if not _keeps_shape(source, chain):
         return
     scale, shift = np.ones(channels), np.zeros(channels)
     for node in chain:
@@ -120,6 +132,14 @@ def _fold_forward(module: Module, first: ir.Node) -> None:
     result.replace_all_uses_with(source)
     for node in reversed(chain):
         remove(node)
+
+
+def _keeps_shape(source: ir.Value, chain: list[ir.Node]) -> bool:
+    """Whether the constants are known not to broadcast a single channel to many."""
+    result = chain[-1].outputs[0]
+    if source.shape is not None and result.shape is not None:
+        return source.shape == result.shape
+    return all(scalar(node.inputs[1]) is not None for node in chain)
 
 
 def _fold_color_mix(module: Module, item: Weighted) -> bool:

@@ -87,6 +87,9 @@ def _size(value: ir.Value) -> int:
 def _fold(module: Module, node: ir.Node, room: _Room) -> bool:
     if node.graph is None or any(value.is_graph_output() for value in node.outputs):
         return False
+    if op_of(node) == "CastLike" and (dtype := data_input(node, 1).dtype) is not None:
+        node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", dtype)
+        node.resize_inputs(1)
     if op_of(node) == "Identity" and is_constant(node.inputs[0]):
         node.outputs[0].replace_all_uses_with(data_input(node))
     elif (sizes := _fixed_sizes(node)) is not None:

@@ -11,6 +11,7 @@ from qc.ir.channels import per_channel
 from qc.ir.graph import attribute, constant, data_input, is_constant, op_of, operand, prune, rank, remove, scalar
 from qc.ir.module import Module
 from qc.ir.shapes import infer_shapes
+from qc.passes.canonicalize.einsum import spell_einsum
 from qc.passes.context import Context
 from qc.passes.manager import Pass
 
@@ -22,6 +23,9 @@ class Simplify(Pass):
     name = "simplify"
 
     def run(self, module: Module, ctx: Context) -> None:
+        einsums = [] if module.trained else [node for node in module.graph.all_nodes() if op_of(node) == "Einsum"]
+        if sum(spell_einsum(module, node) for node in einsums):
+            infer_shapes(module.model)
         for node in list(module.graph.all_nodes()):
             if rule := _RULES.get(op_of(node)):
                 rule(module, node)
@@ -29,7 +33,7 @@ class Simplify(Pass):
         infer_shapes(module.model)
 
 
-def bypass(module: Module, node: ir.Node) -> None:
+def _bypass(module: Module, node: ir.Node) -> None:
     """Let the readers of a node's result read its first input."""
     source = data_input(node)
     if producer := source.producer():
@@ -40,18 +44,25 @@ def bypass(module: Module, node: ir.Node) -> None:
 
 def _identity(module: Module, node: ir.Node) -> None:
     if not node.outputs[0].is_graph_output():
-        bypass(module, node)
+        _bypass(module, node)
 
 
 def _dropout(module: Module, node: ir.Node) -> None:
     training = operand(node, 2) is not None and scalar(operand(node, 2)) != 0
     if not training and not any(mask.uses() for mask in node.outputs[1:]):
-        bypass(module, node)
+        _bypass(module, node)
 
 
 def _cast(module: Module, node: ir.Node) -> None:
     if data_input(node).dtype == attribute(node, "to"):
-        bypass(module, node)
+        _bypass(module, node)
+
+
+def _resize(module: Module, node: ir.Node) -> None:
+    scales = constant(operand(node, 2))
+    cropping = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    if scales is not None and scales.size and np.all(scales == 1) and not cropping:
+        _bypass(module, node)
 
 
 def _transpose(module: Module, node: ir.Node) -> None:
@@ -63,7 +74,7 @@ def _transpose(module: Module, node: ir.Node) -> None:
         node.replace_input_with(0, before.inputs[0])
         node.attributes["perm"] = ir.AttrInt64s("perm", order)
     if list(order) == sorted(order):
-        bypass(module, node)
+        _bypass(module, node)
 
 
 def _commutative(module: Module, node: ir.Node) -> None:
@@ -125,5 +136,6 @@ _RULES: dict[str, Callable[[Module, ir.Node], None]] = {
     "MatMul": _matmul,
     "Mul": _commutative,
     "Range": _range,
+    "Resize": _resize,
     "Transpose": _transpose,
 }

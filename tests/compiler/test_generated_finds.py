@@ -1,0 +1,93 @@
+"""One small model for each kind of fault that generated graphs, or reading the passes beside them, have shown."""
+
+import numpy as np
+import onnx
+import pytest
+
+from graphs import apply, assert_same_outputs, normal, op_types, parse, run, snr, to_proto
+from qc.compiler.pipeline import CANONICALIZE
+
+IMAGE = "g (float[N,3,5,6] x) => (float[N,?,?,?] y)"
+PICTURES = normal(16, 3, 5, 6)
+
+
+@pytest.mark.parametrize(
+    ("opset", "body", "expected"),
+    [
+        (8, 'y = Pad <mode = "edge", pads = [0,0,1,0,0,0,0,2], value = 0.0> (x)', ["Pad"]),
+        (8, "y = ImageScaler <scale = 2.0, bias = [1.0,2.0,3.0]> (x)", ["Mul", "Add"]),
+        (8, "y = Affine <alpha = 2.0, beta = 1.0> (x)", ["Mul", "Add"]),
+        (8, "y = Scale <scale = 3.0> (x)", ["Mul"]),
+        (8, "y = ScaledTanh <alpha = 2.0, beta = 0.5> (x)", ["Mul", "Tanh", "Mul"]),
+        (8, "y = ParametricSoftplus <alpha = 2.0, beta = 0.5> (x)", ["Mul", "Softplus", "Mul"]),
+        (8, "y = Crop <border = [1,2,0,1]> (x)", ["Slice"]),
+        (8, "y = Crop <border = [1,2,0,0], scale = [2,3]> (x)", ["Slice"]),
+        (9, "y = DynamicSlice(x, one, three, three)", ["Slice"]),
+        (10, "y = Resize(x, larger)", ["Resize"]),
+        (10, "y = Resize(x, smaller)", ["Resize"]),
+        (10, "y = Resize(x, both)", ["Resize", "Resize"]),
+        (
+            11,
+            """y = Resize <coordinate_transformation_mode = "tf_half_pixel_for_nn", nearest_mode = "floor">
+                (x, none, both)""",
+            ["Resize"],
+        ),
+    ],
+)
+def test_old_models_compute_what_they_did(opset, body, expected):
+    scales = {"larger": [1, 1, 1.5, 2], "smaller": [1, 1, 0.7, 0.6], "both": [1, 1, 0.7, 1.7], "none": []}
+    constants = {name: np.float32(each) for name, each in scales.items()}
+    model = parse(f"{IMAGE} {{ {body} }}", opset, one=np.int64([1]), three=np.int64([3]), **constants)
+    module = apply(model, *CANONICALIZE)
+    assert op_types(module) == expected
+    assert_same_outputs(model, module, PICTURES)
+
+
+def test_clip_and_pad_of_an_old_float16_model_are_converted():
+    model = parse(
+        """g (float16[N,3,5,6] x) => (float16[N,3,6,7] y) {
+            c = Clip <min = 0.0> (x)  y = Pad <pads = [0,0,1,1,0,0,0,0], value = 2.0> (c) }""",
+        9,
+    )
+    feed = PICTURES.astype(np.float16)
+    want = np.pad(np.maximum(feed, 0), [(0, 0), (0, 0), (1, 0), (1, 0)], constant_values=2)
+    assert np.array_equal(run(to_proto(apply(model, *CANONICALIZE)), feed), want)
+
+
+@pytest.mark.parametrize("narrowed", ["Cast <to = 10> (w)", "CastLike(w, x)"])
+def test_float32_weights_that_are_narrowed_for_use_are_quantized(lab, narrowed):
+    text = f"g (float16[N,3,5,6] x) => (float16[N,8,3,4] y) {{ h = {narrowed} y = Conv(x, h) }}"
+    model, feed = parse(text, w=(8, 3, 3, 3)), PICTURES.astype(np.float16)
+    report = lab.compile(model, PICTURES)
+    assert [each.integer for each in report.layers] == [True]
+    assert snr(run(model, feed), run(report.output, feed)) > 30
+
+
+@pytest.mark.parametrize(
+    ("equation", "weight", "expected"),
+    [
+        ("abcd,de->abce", (6, 4), ["MatMul"]),
+        ("...d, ed -> ...e", (4, 6), ["MatMul"]),
+        ("abcd,def->abcef", (6, 2, 4), ["MatMul", "Reshape"]),
+        ("abcd,dce->abe", (6, 5, 4), ["Reshape", "MatMul"]),
+        ("abcd,eb->aecd", (4, 3), ["Transpose", "MatMul", "Transpose"]),
+        ("abcd,bcde->ae", (3, 5, 6, 4), ["Reshape", "Gemm"]),
+        # Each channel has its own matrix; an axis is summed without the weight; the weight is broadcast.
+        ("abcd,bde->abce", (3, 6, 4), ["Einsum"]),
+        ("abcd,de->abe", (6, 4), ["Einsum"]),
+        ("abcd,de->abce", (1, 4), ["Einsum"]),
+    ],
+)
+def test_an_einsum_with_a_weight_becomes_a_dense_layer(equation, weight, expected):
+    model = parse(f'{IMAGE} {{ y = Einsum <equation = "{equation}"> (x, w) }}', w=weight)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    module = apply(model, *CANONICALIZE)
+    assert op_types(module) == expected
+    assert_same_outputs(model, module, PICTURES)
+
+
+def test_a_scale_that_may_broadcast_is_not_folded_away():
+    text = "g (float[N,1] x) => (float[N,2] y) { m = Mul(x, k) y = MatMul(m, w) }"
+    model = parse(text, k=np.float32([1, 2, 3]), w=(3, 2))
+    model.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, None))
+    assert_same_outputs(model, apply(model, *CANONICALIZE), normal(4, 1))
