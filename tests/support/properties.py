@@ -4,18 +4,26 @@ import random
 import sys
 import tempfile
 import traceback
+import warnings
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import onnx
-from generated import ROWS, Generator
+from generated import generate
+from generated.walk import all_nodes, rename_reads
 from onnx import helper, numpy_helper
 
-from graphs import LEVEL_0, PLAIN, Lab, apply, session, snr, to_proto
+from graphs import LEVEL_0, PLAIN, Lab, session, snr, to_proto
+from qc.compiler.frontend.load import LoadOptions, load
 from qc.compiler.pipeline import CANONICALIZE
 from qc.ir.ops import OPS, OpSpec
+from qc.ir.weighted import weighted_layers
+from qc.passes.context import Context
+from qc.passes.manager import run_passes
 
+EXACT, EXACT_IN_HALF = 80.0, 55.0
+"""dB. Rounding to float16 alone leaves about 70, and less of a tensor whose mean is far from 0."""
 FAITHFUL, MARGIN = 28.0, 10.0
 """dB. A result below the first must be within the second of `rounded`, as some graphs blow up any error."""
 _MODE = "quantization_param({{*}}, precision_mode={})\n"
@@ -34,10 +42,16 @@ SETTINGS = [
 """A target and a script. None stands for a compile without samples."""
 
 
-def outputs(model, samples, optimize):
-    """For all samples, four at a time."""
+def for_model(model, feeds):
+    """The feeds in the types that the model takes."""
+    types = {
+        value.name: helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type) for value in model.graph.input
+    }
+    return [{name: data.astype(types[name]) for name, data in feed.items()} for feed in feeds]
+
+
+def outputs(model, feeds, optimize=False):
     loaded = session(model, optimize)
-    feeds = [{name: data[row : row + 4] for name, data in samples.items()} for row in range(0, ROWS, 4)]
     return [np.concatenate(each) for each in zip(*(loaded.run(None, feed) for feed in feeds), strict=True)]
 
 
@@ -45,50 +59,92 @@ def worst(want, got):
     return np.min([snr(a, b) for a, b in zip(want, got, strict=True)])
 
 
-def rounded(model, weight_bits):
-    """The plainest quantization: every tensor is rounded to 8 bits and every weight to so many, with one scale."""
-    result = onnx.ModelProto.FromString(model.SerializeToString())
-    weights = {name for node in model.graph.node for name in node.input[:3] if OPS.get(node.op_type, OpSpec()).weights}
-    for tensor in (tensor for tensor in result.graph.initializer if tensor.name in weights):
+def _rounding(name):
+    """Nodes that round a tensor to 8 bits over its range and 0, in ops that every opset has."""
+    text = """
+        X_max = ReduceMax <keepdims = 0> (X)  X_high = Relu(X_max)
+        X_neg = Neg(X)  X_min = ReduceMax <keepdims = 0> (X_neg)  X_low = Relu(X_min)
+        X_span = Add(X_high, X_low)  X_some = Add(X_span, tiny)  X_step = Div(X_some, levels)
+        X_steps = Div(X, X_step)  X_up = Add(X_steps, half)  X_codes = Floor(X_up)  X_rounded = Mul(X_codes, X_step)
+    """
+    return onnx.parser.parse_graph(f"g () => () {{ {text.replace('X', name)} }}").node
+
+
+def rounded(case, weight_bits):
+    """The plainest quantization: every activation is rounded to 8 bits and every weight to so many, with one scale."""
+    result = onnx.ModelProto.FromString(case.plain.SerializeToString())
+    graph, done = result.graph, {}
+    for tensor in graph.initializer:
         array = numpy_helper.to_array(tensor)
-        if array.dtype == np.float32 and array.any():
+        if tensor.name in _weights(graph) and array.dtype == np.float32 and array.any():
             step = np.abs(array).max() / np.float32(2 ** (weight_bits - 1) - 0.5)
             tensor.CopyFrom(numpy_helper.from_array(np.asarray(np.rint(array / step) * step), tensor.name))
-    del result.graph.node[:]
-    done = {}
-    for node in [helper.make_node("Identity", [], [value.name]) for value in model.graph.input] + [*model.graph.node]:
-        if node.input:
-            result.graph.node.append(node)
-            result.graph.node[-1].input[:] = [done.get(name, name) for name in node.input]
-        for name in node.output:
-            parts, done[name] = [f"{name}.{part}" for part in ("q", "scale", "zp")], f"{name}.rounded"
-            result.graph.node.append(helper.make_node("DynamicQuantizeLinear", [name], parts))
-            result.graph.node.append(helper.make_node("DequantizeLinear", parts, [done[name]]))
+    for name, number in (("tiny", 1e-20), ("levels", 255), ("half", 0.5)):
+        graph.initializer.append(numpy_helper.from_array(np.array(number, np.float32), name))
+    del graph.node[:]
+    for node in [None, *case.plain.graph.node]:
+        if node is not None:
+            graph.node.append(node)
+            rename_reads(graph.node[-1], done)
+        for name in case.feeds[0] if node is None else node.output:
+            if name in case.activations:
+                graph.node.extend(_rounding(name))
+                done[name] = f"{name}_rounded"
     return result
 
 
+def _weights(graph):
+    layers = [node for node in all_nodes(graph) if OPS.get(node.op_type, OpSpec()).weights or node.op_type == "Einsum"]
+    return {name for node in layers for name in node.input[:3]}
+
+
 def ends(model):
-    return [[value.name for value in values] for values in (model.graph.input, model.graph.output)]
+    constants = {tensor.name for tensor in model.graph.initializer}
+    return [
+        [(value.name, value.type.tensor_type.elem_type) for value in values if value.name not in constants]
+        for values in (model.graph.input, model.graph.output)
+    ]
+
+
+def _has_half(model):
+    return "float16" in onnx.printer.to_text(model) or "to: int = 10" in onnx.printer.to_text(model)
+
+
+def _canonical(path):
+    module = load(path, LoadOptions())[0]
+    run_passes(CANONICALIZE, module, Context())
+    return module
+
+
+def _check_canonical(lab, case, feeds, want):
+    module, plain = (_canonical(lab.save(model)) for model in (case.model, case.plain))
+    exact = worst(want, outputs(to_proto(module), feeds))
+    assert exact > (EXACT_IN_HALF if _has_half(case.model) else EXACT), f"canonicalizing leaves {exact:.0f} dB"
+    found, known = (len(weighted_layers(each.graph)) for each in (module, plain))
+    assert found == known, f"{found} weights are found, of {known}"
+
+
+def _samples(case, feeds):
+    """Twice, so that what is held back is also fitted to, and nothing is clipped."""
+    twice = [*feeds, feeds[-1], *feeds[:-1]]
+    return {name: np.concatenate([feed[name] for feed in twice]) for name in feeds[0]} if case.by_rows else twice
 
 
 def check(seed, lab):
-    model, samples = Generator(seed).build()
-    want, (target, script) = outputs(model, samples, optimize=False), random.Random(-seed).choice(SETTINGS)
-    exact = worst(want, outputs(to_proto(apply(model, *CANONICALIZE)), samples, optimize=False))
-    assert exact > 80, f"canonicalizing leaves {exact:.0f} dB"
-    # Twice, so that what is held back is also fitted to, and nothing is clipped.
-    calib = {name: np.concatenate([data, np.roll(data, 4, axis=0)]) for name, data in samples.items()}
-    with mock.patch("qc.compiler.selfcheck._TIMING_SECONDS", 0):
-        report = lab.compile(model, None if script is None else calib, script or "", target=target)
-    assert ends(onnx.load(report.output)) == ends(model), "inputs or outputs are renamed"
-    fused, unfused = (outputs(report.output, samples, optimize) for optimize in (True, False))
+    case, (target, script) = generate(seed), random.Random(-seed).choice(SETTINGS)
+    model, feeds, want = case.model, for_model(case.model, case.feeds), outputs(case.plain, case.feeds)
+    _check_canonical(lab, case, feeds, want)
+    with mock.patch("qc.compiler.selfcheck._TIMING_SECONDS", 0), warnings.catch_warnings(action="error"):
+        report = lab.compile(model, None if script is None else _samples(case, feeds), script or "", target=target)
+    assert ends(onnx.load(report.output)) == ends(model), "inputs or outputs have other names or types"
+    fused, unfused = (outputs(report.output, feeds, optimize) for optimize in (True, False))
     fidelity, agreement = worst(want, unfused), worst(unfused, fused)
     # A code that is rounded the other way spreads as any other error of quantization does.
     assert np.isnan(fidelity) or agreement > min(fidelity, 40) - 3, (
         f"fused and unfused agree to {agreement:.0f} dB, of {fidelity:.0f}"
     )
     if not fidelity > FAITHFUL:
-        plain = worst(want, outputs(rounded(model, 4 if "a8_w4" in (script or "") else 7), samples, optimize=False))
+        plain = worst(want, outputs(rounded(case, 4 if "a8_w4" in (script or "") else 7), case.feeds))
         assert np.isnan(plain) or fidelity > plain - MARGIN, f"{fidelity:.0f} dB, where rounding gives {plain:.0f}"
 
 
@@ -103,6 +159,7 @@ def main(first, stop):
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 words = f"{type(error).__name__}: {error}".splitlines()[0][:300]
                 sys.stdout.write(f"seed {seed}: {Path(place.filename).name}:{place.lineno}: {words}\n")
+                sys.stdout.flush()
     sys.stdout.write(f"seeds {first} to {stop - 1}: {failed} failed\n")
     return int(failed > 0)
 

@@ -1,0 +1,37 @@
+"""Seeded random models. `draft` adds and tries nodes, five files hold steps, and `exporters` disguises the result."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from generated import arithmetic, control, exporters, layers, moves, tokens
+from generated.draft import BATCH, ROWS, Draft
+
+STEPS = {**layers.STEPS, **arithmetic.STEPS, **moves.STEPS, **tokens.STEPS, **control.STEPS}
+"""How often each is drawn. A step takes the draft and the name of a tensor, and gives the name of its result."""
+
+
+@dataclass(frozen=True)
+class Case:
+    model: onnx.ModelProto
+    plain: onnx.ModelProto
+    """The same in float32, without functions, and with every constant an initializer of the main graph."""
+    feeds: list[dict[str, np.ndarray]]
+    """For `plain`."""
+    activations: frozenset[str]
+    """The tensors of `plain` that are neither shapes, indices nor masks."""
+    by_rows: bool
+    """Whether every input counts samples on its first axis."""
+
+
+def generate(seed):
+    g = Draft(seed, STEPS)
+    ends, wanted = [g.pick(*[layers.picture] * 4, layers.pixels, tokens.sentence, tokens.sentence)(g)], g.pick(3, 6, 9)
+    for _ in range(10 * wanted):
+        if len(ends) <= wanted and (result := g.step(g.pick(*[ends[-1]] * 3, g.pick(*g.activations)))):
+            ends.append(result)
+    plain = g.finish(ends)
+    feeds = [{value.name: g.feed(value.name, row) for value in plain.graph.input} for row in range(0, ROWS, BATCH)]
+    by_rows = g.switches.keys().isdisjoint(feeds[0])
+    return Case(exporters.disguise(g, plain), plain, feeds, frozenset(g.activations), by_rows)
