@@ -27,16 +27,23 @@ def widen_half(module: Module) -> None:
                 node.attributes[key] = ir.AttrTensor(key, _widened(item.as_tensor()))
             elif key in ("to", "dtype", "output_dtype") and item.value in _HALF:
                 node.attributes[key] = ir.AttrInt64(key, ir.DataType.FLOAT)
-    for value in graph.inputs:
-        if value.dtype in _HALF:
-            uses, wide = value.uses(), Builder(module, graph[0]).op("Cast", value, to=int(ir.DataType.FLOAT))
-            for node, index in uses:
+    _cast_ends(module)
+
+
+def _cast_ends(module: Module) -> None:
+    """An output that is an input or another output stays that very tensor, and so keeps its name."""
+    graph = module.graph
+    exits = [node for value in graph.outputs if value.dtype in _HALF and (node := value.producer())]
+    narrow = {value: value for value in graph.inputs if value.dtype in _HALF}
+    for value in narrow:
+        uses, wide = value.uses(), Builder(module, graph[0]).op("Cast", value, to=int(ir.DataType.FLOAT))
+        for node, index in uses:
+            if node not in exits:
                 node.replace_input_with(index, wide)
-    for value in graph.outputs:
-        if value.dtype is not None and value.dtype in _HALF and (exit_node := value.producer()):
-            exit_node.replace_input_with(
-                0, Builder(module, exit_node).op("Cast", exit_node.inputs[0], to=int(value.dtype))
-            )
+    for node in exits:
+        if (source := data_input(node)) not in narrow:
+            narrow[source] = Builder(module, node).op("Cast", source, to=node.outputs[0].dtype)
+        node.replace_input_with(0, narrow[source])
 
 
 def _has_half_constants(graph: ir.Graph) -> bool:

@@ -1,11 +1,14 @@
 """Moves a model to the opset that the output will have."""
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from qc.compiler.frontend import legacy
+from qc.ir.builder import Builder
 from qc.ir.errors import InputError
-from qc.ir.graph import attribute, constant, name_of, operand
+from qc.ir.graph import attribute, constant, data_input, dims, name_of, operand
+from qc.ir.qonnx import editable
 from qc.ir.shapes import infer_shapes, skeleton
 from qc.runtime.session import newest_opset
 
@@ -20,6 +23,12 @@ _UNBATCHED_SCAN = 9
 """ONNX's converter takes the batch axis off the model's inputs to get past this version."""
 _NEW_MEANING = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21, "RoiAlign": 16}
 """Ops, from opset 13 on, of which a node that is valid on both sides of this version computes something else."""
+_NEW_CHOICES = {
+    ("Pad", "mode", "wrap"): 19,
+    ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
+    **{(op, "reduction", how): 18 for op in ("ScatterElements", "ScatterND") for how in ("max", "min")},
+}
+"""Values that an attribute gained after opset 13, and when."""
 
 
 def check(model: ir.Model) -> None:
@@ -67,8 +76,9 @@ def _convert(model: ir.Model, current: int, wanted: int) -> ir.Model:
         return _upgrade(model, wanted)
     if changed:
         infer_shapes(model)
+    module = editable(model)
     for node in changed:
-        _downgrade(node, current, wanted)
+        _downgrade(Builder(module, node), node, current, wanted)
     model.graph.opset_imports[""] = wanted
     return model
 
@@ -119,7 +129,7 @@ def _upgrade(model: ir.Model, wanted: int) -> ir.Model:
     return result
 
 
-def _downgrade(node: ir.Node, current: int, wanted: int) -> None:
+def _downgrade(builder: Builder, node: ir.Node, current: int, wanted: int) -> None:
     """Most new versions of an op only add types, or attributes with defaults. ONNX's converter knows few of them."""
     if not _schema(node, wanted):
         raise _Inconvertible(f"it has no {node.op_type}")
@@ -127,7 +137,12 @@ def _downgrade(node: ir.Node, current: int, wanted: int) -> None:
     dtype = value.dtype if (value := operand(node, 0)) is not None else None
     if node.op_type == "Mod" and not attribute(node, "fmod") and dtype is not None and dtype.is_floating_point():
         raise _Inconvertible("its Mod takes real numbers only with fmod=1")
-    if "axes" in old.attributes and (axes := constant(operand(node, 1))) is not None:
+    for (op, key, choice), since in _NEW_CHOICES.items():
+        if node.op_type == op and attribute(node, key) == choice and wanted < since:
+            raise _Inconvertible(f"its {op} has no {key} '{choice}'")
+    if "num_outputs" in node.attributes and "num_outputs" not in old.attributes:
+        _spell_split(builder, node)
+    if "axes" in old.attributes.keys() - new.attributes.keys() and (axes := constant(operand(node, 1))) is not None:
         node.attributes["axes"] = ir.AttrInt64s("axes", axes.tolist())
         node.resize_inputs(1)
     for key, item in list(node.attributes.items()):
@@ -136,13 +151,26 @@ def _downgrade(node: ir.Node, current: int, wanted: int) -> None:
         default = new.attributes[key].default_value if key in new.attributes else onnx.AttributeProto()
         expected = onnx.helper.get_attribute_value(default) if default.type else None
         expected = expected.decode() if isinstance(expected, bytes) else expected
-        if item.value != expected and key != "num_outputs" and not (key == "dilations" and set(item.value) == {1}):
+        if item.value != expected and not (key == "dilations" and set(item.value) == {1}):
             raise _Inconvertible(f"its {node.op_type} has no attribute '{key}'")
         del node.attributes[key]
-    for value, formal in zip(node.inputs, old.inputs, strict=False):
+    for value, formal in (*zip(node.inputs, old.inputs, strict=False), *zip(node.outputs, old.outputs, strict=False)):
         if value is not None and isinstance(value.type, ir.TensorType):
             element = value.type.dtype.name.lower()
             if f"tensor({element})" not in formal.types:
                 raise _Inconvertible(f"its {node.op_type} takes no {element}")
     if len(node.inputs) > old.max_input:
         raise _Inconvertible(f"its {node.op_type} takes only {old.max_input} input(s)")
+
+
+def _spell_split(builder: Builder, node: ir.Node) -> None:
+    """With `num_outputs`, the last part may be smaller. Without, all are equal unless their sizes are given."""
+    parts, axis, shape = len(node.outputs), attribute(node, "axis", 0), dims(data_input(node))
+    del node.attributes["num_outputs"]
+    if shape and -len(shape) <= axis < len(shape) and (size := shape[axis]) is not None and size % parts == 0:
+        return
+    whole = builder.op("Gather", builder.op("Shape", node.inputs[0]), np.array(axis, np.int64))
+    each = builder.op("Div", builder.op("Add", whole, [parts - 1]), [parts])
+    last = builder.op("Sub", whole, builder.op("Mul", each, [parts - 1]))
+    node.resize_inputs(2)
+    node.replace_input_with(1, builder.op("Concat", *[each] * (parts - 1), last, axis=0))

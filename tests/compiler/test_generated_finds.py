@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from graphs import apply, assert_same_outputs, normal, op_types, parse, run, snr, to_proto
+from qc.compiler import InputError
 from qc.compiler.pipeline import CANONICALIZE
 
 IMAGE = "g (float[N,3,5,6] x) => (float[N,?,?,?] y)"
@@ -91,3 +92,24 @@ def test_a_scale_that_may_broadcast_is_not_folded_away():
     model = parse(text, k=np.float32([1, 2, 3]), w=(3, 2))
     model.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, None))
     assert_same_outputs(model, apply(model, *CANONICALIZE), normal(4, 1))
+
+
+def test_a_float16_output_that_is_an_input_or_another_output_keeps_its_name(lab):
+    text = "g (float16[N,3,5,6] x) => (float16[N,4,5,6] y, float16[N,3,5,6] x, float16[N,4,5,6] y) { y = Conv(x, w) }"
+    report = lab.compile(parse(text, w=normal(4, 3, 1, 1).astype(np.float16)), PICTURES)
+    assert [value.name for value in onnx.load(report.output).graph.output] == ["y", "x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("body", "opset"),
+    [("y = Resize(x, roi, scales)", 18), ("a, b, y = Split <axis = -2, num_outputs = 3> (x)", 17)],
+)
+def test_a_lower_opset_computes_the_same(lab, body, opset):
+    model = parse(f"{IMAGE} {{ {body} }}", 19, roi=np.float32([]), scales=np.float32([1, 1, 2, 2]))
+    assert np.array_equal(run(lab.compile(model, opset=opset).output, PICTURES), run(model, PICTURES))
+
+
+def test_a_lower_opset_that_lacks_a_mode_is_refused(lab):
+    model = parse(f'{IMAGE} {{ y = Pad <mode = "wrap"> (x, pads) }}', 19, pads=np.int64([0, 0, 1, 1] * 2))
+    with pytest.raises(InputError, match="its Pad has no mode 'wrap'"):
+        lab.compile(model, opset=18)
