@@ -15,15 +15,17 @@ from generated.walk import all_nodes, rename_reads
 from onnx import helper, numpy_helper
 
 from graphs import LEVEL_0, PLAIN, Lab, session, snr, to_proto
+from qc.compiler import InputError
 from qc.compiler.frontend.load import LoadOptions, load
+from qc.compiler.frontend.opset import LOWEST
 from qc.compiler.pipeline import CANONICALIZE
 from qc.ir.ops import OPS, OpSpec
 from qc.ir.weighted import weighted_layers
 from qc.passes.context import Context
 from qc.passes.manager import run_passes
 
-EXACT, EXACT_IN_HALF = 80.0, 55.0
-"""dB. Rounding to float16 alone leaves about 70, and less of a tensor whose mean is far from 0."""
+EXACT, EXACT_IN_HALF = 80.0, 60.0
+"""dB. In float16, the least change may round a number the other way."""
 FAITHFUL, MARGIN = 28.0, 10.0
 """dB. A result below the first must be within the second of `rounded`, as some graphs blow up any error."""
 _MODE = "quantization_param({{*}}, precision_mode={})\n"
@@ -32,11 +34,15 @@ SETTINGS = [
     ("cpu", LEVEL_0),
     ("cpu", LEVEL_0 + _EQUALIZE),
     ("cpu", ""),
+    ("cpu", ""),
     ("cpu", PLAIN),
     ("cpu", None),
     ("cpu", PLAIN + _MODE.format("a16_w16")),
     ("cpu", PLAIN + _MODE.format("a8_w4")),
     ("cuda", LEVEL_0),
+    ("cuda", ""),
+    ("cuda", None),
+    ("tensorrt", ""),
     ("tensorrt", LEVEL_0),
 ]
 """A target and a script. None stands for a compile without samples."""
@@ -110,16 +116,31 @@ def _has_half(model):
     return "float16" in onnx.printer.to_text(model) or "to: int = 10" in onnx.printer.to_text(model)
 
 
-def _canonical(path):
-    module = load(path, LoadOptions())[0]
+def _canonical(path, opset=None):
+    module = load(path, LoadOptions(max_opset=opset))[0]
     run_passes(CANONICALIZE, module, Context())
     return module
 
 
+def _check_exact(case, model, feeds, want):
+    got = outputs(model, feeds)
+    exact = worst([a.astype(b.dtype) for a, b in zip(want, got, strict=True)], got)
+    assert exact > (EXACT_IN_HALF if _has_half(case.model) else EXACT), f"canonicalizing leaves {exact:.0f} dB"
+
+
+def _check_lower_opset(lab, case, feeds, want, opset):
+    try:
+        model = to_proto(_canonical(lab.save(case.model), opset))
+    except InputError as error:
+        assert f"to {opset}: " in error.message
+    else:
+        onnx.checker.check_model(model, full_check=True)
+        _check_exact(case, model, feeds, want)
+
+
 def _check_canonical(lab, case, feeds, want):
     module, plain = (_canonical(lab.save(model)) for model in (case.model, case.plain))
-    exact = worst(want, outputs(to_proto(module), feeds))
-    assert exact > (EXACT_IN_HALF if _has_half(case.model) else EXACT), f"canonicalizing leaves {exact:.0f} dB"
+    _check_exact(case, to_proto(module), feeds, want)
     found, known = (len(weighted_layers(each.graph)) for each in (module, plain))
     assert found == known, f"{found} weights are found, of {known}"
 
@@ -134,6 +155,8 @@ def check(seed, lab):
     case, (target, script) = generate(seed), random.Random(-seed).choice(SETTINGS)
     model, feeds, want = case.model, for_model(case.model, case.feeds), outputs(case.plain, case.feeds)
     _check_canonical(lab, case, feeds, want)
+    if lower := range(LOWEST, model.opset_import[0].version):
+        _check_lower_opset(lab, case, feeds, want, random.Random(seed).choice(lower))
     with mock.patch("qc.compiler.selfcheck._TIMING_SECONDS", 0), warnings.catch_warnings(action="error"):
         report = lab.compile(model, None if script is None else _samples(case, feeds), script or "", target=target)
     assert ends(onnx.load(report.output)) == ends(model), "inputs or outputs have other names or types"

@@ -7,6 +7,7 @@ import onnx
 
 from generated import arithmetic, control, exporters, layers, moves, tokens
 from generated.draft import BATCH, ROWS, Draft
+from graphs import session
 
 STEPS = {**layers.STEPS, **arithmetic.STEPS, **moves.STEPS, **tokens.STEPS, **control.STEPS}
 """How often each is drawn. A step takes the draft and the name of a tensor, and gives the name of its result."""
@@ -26,7 +27,17 @@ class Case:
 
 
 def generate(seed):
-    g = Draft(seed, STEPS)
+    """A model that ONNX Runtime loads with its own rewrites on. A few break those, and are drawn again."""
+    case = _draw(Draft(seed, STEPS))
+    try:
+        session(case.model)
+    except Exception:  # The runtime's exceptions share no base class.
+        session(case.model, optimize=False)
+        return generate(seed + 2**32)
+    return case
+
+
+def _draw(g):
     ends, wanted = [g.pick(*[layers.picture] * 4, layers.pixels, tokens.sentence, tokens.sentence)(g)], g.pick(3, 6, 9)
     for _ in range(10 * wanted):
         if len(ends) <= wanted and (result := g.step(g.pick(*[ends[-1]] * 3, g.pick(*g.activations)))):

@@ -70,7 +70,7 @@ def select(g, x):
 
 
 def cast(g, x):
-    other = g.pick(TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
+    other = g.pick(TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT if g.half else TensorProto.FLOAT16)
     return g.op("Cast", g.aside(g.pick("Neg", "Identity"), g.aside("Cast", x, to=other)), to=TensorProto.FLOAT)
 
 

@@ -15,7 +15,7 @@ def disguise(g, plain):
         whole = (
             [] if any(node.op_type == "Celu" for node in all_nodes(plain.graph)) else [_half_throughout, _half_inside]
         )
-        g.pick(*whole, _half_weights, _half_layers)(g, model.graph)
+        g.pick(*whole, *whole[:1], _half_weights, _half_layers)(g, model.graph)
     if g.chance(0.3):
         _hide_weights(g, model.graph)
     if g.chance(0.5):
