@@ -14,11 +14,11 @@ from qc.compiler.batch.job import STATE_FOLDER
 from qc.compiler.batch.jobfile import Setting
 from qc.compiler.batch.local import run_local
 from qc.compiler.batch.machine import default_jobs, thread_share
-from qc.compiler.batch.options import read_count
 from qc.compiler.batch.plan import Plan, Source, make_plan
 from qc.compiler.batch.results import BatchResult, JobResult, result_of
 from qc.compiler.batch.state import forget, why_stale
 from qc.compiler.batch.task import Task
+from qc.compiler.batch.values import read_count
 from qc.ir.errors import InputError, MachineError
 from qc.runtime.files import StrPath
 

@@ -1,43 +1,28 @@
 """Runs tasks on a Dask cluster whose workers see the same files at the same paths."""
 
 import logging
-import os
 import queue
-import socket
 import tempfile
 import time
 import uuid
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass
+from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from distributed import Client, KilledWorker, Reschedule, get_worker
+from distributed import Client, KilledWorker
 
-from qc.compiler.batch.gpus import worker_gpus
 from qc.compiler.batch.job import Job
-from qc.compiler.batch.machine import cores
-from qc.compiler.batch.process import Stopped
 from qc.compiler.batch.results import JobResult, result_of
 from qc.compiler.batch.state import tool_versions
 from qc.compiler.batch.task import Task
+from qc.compiler.batch.worker import GPU_RESOURCE, Order, Worker, inspect_worker, work
 from qc.ir.errors import InputError, MachineError, abridge, count
 
-GPU_RESOURCE = "GPU"
 _CONNECT_SECONDS = 10
 _PATIENCE_SECONDS = 60
 """For a first worker, or for one to replace the last that could run the remaining jobs."""
-
-
-@dataclass(frozen=True)
-class _Worker:
-    host: str
-    slots: int
-    gpus: float
-    problem: str | None
 
 
 def run_on_cluster(tasks: Sequence[Task], address: str, at_once: int | None) -> Generator[JobResult, None, None]:
@@ -75,7 +60,7 @@ def _connect(address: str) -> Any:
         raise MachineError(f"cannot reach the scheduler: {error.__cause__ or error}", address, fix) from None
 
 
-def _check_workers(client: Any, tasks: Sequence[Task], address: str) -> list[_Worker]:
+def _check_workers(client: Any, tasks: Sequence[Task], address: str) -> list[Worker]:
     """A new file shows that a worker has the same folder, and not just one of that name."""
     try:
         client.wait_for_workers(1, timeout=_PATIENCE_SECONDS)
@@ -85,17 +70,17 @@ def _check_workers(client: Any, tasks: Sequence[Task], address: str) -> list[_Wo
         folder.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=tasks[0].digests.cache.parent, prefix="probe-") as probe:
         inputs = [probe.name, *dict.fromkeys(str(path) for task in tasks for path in task.job.inputs)]
-        answers = client.run(_inspect, tool_versions(), inputs, list(map(str, folders)), on_error="return")
+        answers = client.run(inspect_worker, tool_versions(), inputs, list(map(str, folders)), on_error="return")
     problems = [
-        f"{name}: {answer.problem}" if isinstance(answer, _Worker) else f"{name}: this qc cannot run there ({answer})"
+        f"{name}: {answer.problem}" if isinstance(answer, Worker) else f"{name}: this qc cannot run there ({answer})"
         for name, answer in sorted(answers.items())
-        if not isinstance(answer, _Worker) or answer.problem is not None
+        if not isinstance(answer, Worker) or answer.problem is not None
         if not isinstance(answer, OSError)  # It has just left.
     ]
     if problems:
         fix = "install the same versions everywhere, and mount the files at the same paths"
         raise MachineError("\n  ".join(["some workers cannot run these jobs:", *problems[:20]]), address, fix)
-    workers = [answer for answer in answers.values() if isinstance(answer, _Worker)]
+    workers = [answer for answer in answers.values() if isinstance(answer, Worker)]
     if (names := [task.job.name for task in tasks if task.job.gpu.required]) and all(w.gpus < 1 for w in workers):
         fix = f'start one with `dask worker --resources "{GPU_RESOURCE}=1"`'
         raise MachineError(f"no worker has a GPU for {abridge(names)}", address, fix)
@@ -111,8 +96,8 @@ def _run(client: Any, tasks: Sequence[Task], at_once: int, slots: Mapping[str, i
     while True:
         for index, task in islice(waiting, at_once - len(running)):
             resources = {GPU_RESOURCE: 1} if task.job.gpu.required else None
-            arguments = _Order(task, topic, tool_versions(), slots)
-            future = client.submit(_work, arguments, key=f"{topic}-{index}", resources=resources, priority=-index)
+            order = Order(task, topic, tool_versions(), slots)
+            future = client.submit(work, order, key=f"{topic}-{index}", resources=resources, priority=-index)
             running[task.job.name] = future, task
             future.add_done_callback(lambda _, name=task.job.name: news.put(name))
         if not running:
@@ -149,52 +134,3 @@ def _outcome(job: Job, future: Any) -> JobResult:
     finally:
         future.release()
     return result
-
-
-@dataclass(frozen=True)
-class _Order:
-    task: Task
-    topic: str
-    versions: Mapping[str, str]
-    slots: Mapping[str, int]
-    """How many jobs each host runs at once."""
-
-
-def _inspect(versions: Mapping[str, str], inputs: list[str], folders: list[str], dask_worker: Any) -> _Worker:
-    problems = list(_differences(versions))
-    if unseen := [path for path in inputs if not os.access(path, os.R_OK)]:
-        problems.append(f"it cannot read {abridge(unseen[1:] or unseen, 3)}")
-    if closed := [path for path in (*folders, str(Path(inputs[0]).parent)) if not os.access(path, os.W_OK)]:
-        problems.append(f"it cannot write in {abridge(closed, 3)}")
-    gpus = dask_worker.state.total_resources.get(GPU_RESOURCE, 0)
-    return _Worker(socket.gethostname(), dask_worker.state.nthreads, gpus, "; ".join(problems) or None)
-
-
-def _differences(versions: Mapping[str, str]) -> Iterator[str]:
-    """Only some jobs need torch, so it may be absent; and its CPU and CUDA builds count as one version."""
-    tool_versions.cache_clear()
-    for tool, wanted in versions.items():
-        found = tool_versions().get(tool, wanted if tool == "torch" else "missing")
-        if found.partition("+")[0] != wanted.partition("+")[0]:
-            yield f"{tool} is {found} there, and {wanted} here"
-
-
-def _work(order: _Order) -> JobResult:
-    worker, job = get_worker(), order.task.job
-    if differences := list(_differences(order.versions)):
-        return result_of(job, "failed", f"on {worker.address}, which joined late, {'; '.join(differences)}")
-    key = worker.get_current_task()
-
-    def stopped() -> bool:
-        with suppress(KeyError):
-            return worker.state.tasks[key].state == "cancelled" or worker.status.name.startswith("clos")
-        return True
-
-    def tell(result: JobResult) -> None:
-        worker.log_event(order.topic, astuple(result))
-
-    threads = max(1, cores() // order.slots.get(socket.gethostname(), worker.state.nthreads))
-    try:
-        return order.task.run(threads, worker_gpus(), tell, stopped)
-    except Stopped:
-        raise Reschedule from None

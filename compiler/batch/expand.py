@@ -14,7 +14,8 @@ from qc.compiler.batch.gpus import GpuUse, gpu_use
 from qc.compiler.batch.job import INPUT_OPTIONS, Job, Limits
 from qc.compiler.batch.jobfile import Entry
 from qc.compiler.batch.models import Model, find_models, locate, require
-from qc.compiler.batch.options import LIMITS, OWN_KEYS, as_list, compile_options, describe, text_of
+from qc.compiler.batch.options import LIMITS, OWN_KEYS, compile_options
+from qc.compiler.batch.values import as_list, describe, text_of
 from qc.ir.errors import InputError, suggest
 
 MAX_JOBS = 10_000

@@ -1,18 +1,16 @@
 """One compile of a batch."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from qc.compiler.batch.gpus import GpuUse
-from qc.ir.errors import InputError, count
 from qc.runtime.files import relative
 
 STATE_FOLDER = ".qc-batch"
 INPUT_OPTIONS = ("model", "script", "calib")
 """Any other option of `qc compile` that holds a path names something that it writes."""
-_MOST_MISTAKES_SHOWN = 40
 
 
 @dataclass(frozen=True)
@@ -63,17 +61,6 @@ class Job:
         paths = {key: relative(path, relative_to) if relative_to else str(path) for key, path in self.paths.items()}
         model = paths.pop("model")
         return [model, *(f"--{key.replace('_', '-')}={path}" for key, path in sorted(paths.items())), *self.words]
-
-
-class Mistakes(InputError):
-    """Several errors at once, so that one round of edits mends them all."""
-
-    def __init__(self, errors: Sequence[InputError]) -> None:
-        self.errors = list({str(error): error for error in errors}.values())
-        super().__init__(f"{count(len(self.errors), 'mistake')}, so no job was started")
-
-    def __str__(self) -> str:
-        return "\n".join([*map(str, self.errors[:_MOST_MISTAKES_SHOWN]), super().__str__()])
 
 
 def absolute(path: Path) -> Path:

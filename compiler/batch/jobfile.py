@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from qc.compiler.batch.options import OWN_KEYS, compile_options, describe
+from qc.compiler.batch.options import OWN_KEYS, compile_options
+from qc.compiler.batch.values import describe
 from qc.ir.errors import InputError, Span, suggest
 from qc.runtime.files import read_text
 

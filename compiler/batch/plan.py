@@ -8,16 +8,28 @@ from pathlib import Path
 from typing import TypeAlias
 
 from qc.compiler.batch.expand import MAX_JOBS, expand
-from qc.compiler.batch.job import INPUT_OPTIONS, Job, Mistakes, absolute
+from qc.compiler.batch.job import INPUT_OPTIONS, Job, absolute
 from qc.compiler.batch.jobfile import Entry, Setting, read_job_file, read_tables
 from qc.compiler.batch.models import Model, models_in
 from qc.compiler.batch.options import compile_options
 from qc.compiler.batch.results import RESULT_FILES
-from qc.ir.errors import InputError
+from qc.ir.errors import InputError, count
 from qc.runtime.files import StrPath, check_writable, relative
 
 Source: TypeAlias = StrPath | Sequence[Mapping[str, object]]
 _RESULTS_FOLDER = "qc-results"
+_MOST_MISTAKES_SHOWN = 40
+
+
+class Mistakes(InputError):
+    """Several errors at once, so that one round of edits mends them all."""
+
+    def __init__(self, errors: Sequence[InputError]) -> None:
+        self.errors = list({str(error): error for error in errors}.values())
+        super().__init__(f"{count(len(self.errors), 'mistake')}, so no job was started")
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.errors[:_MOST_MISTAKES_SHOWN]), super().__str__()])
 
 
 @dataclass(frozen=True)
