@@ -10,10 +10,12 @@ from qc.compiler.pipeline import quantization_passes
 from qc.compiler.recipe import Recipe
 from qc.compiler.replay import emit_script
 from qc.compiler.report.report import Report, report_path
-from qc.compiler.resume import NoSamples, model_changes, rewrites
+from qc.compiler.resume import model_changes
+from qc.compiler.rewrites import rewrites
 from qc.compiler.saved import Record, Saved, fingerprint, observe_all
 from qc.compiler.script.parse import Source
 from qc.compiler.selfcheck import LOW_SNR
+from qc.compiler.unsampled import NoSamples
 from qc.ir.errors import InputError
 from qc.ir.module import Module
 from qc.passes.analysis.analyze import Analyze

@@ -1,18 +1,19 @@
 """Goes on from an archive: works out what still holds in it, and which passes are left to run."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 from pathlib import Path
 
 from qc.compiler import pipeline
 from qc.compiler.frontend import opset, tidy
 from qc.compiler.recipe import Recipe
 from qc.compiler.replay import chosen_activations, is_automatic, sets
+from qc.compiler.rewrites import START_OVER, less_clipping, warn_of_rewrites
 from qc.compiler.saved import Saved, fingerprint
 from qc.compiler.script import modifications
 from qc.compiler.script.bind import bind
 from qc.compiler.script.parse import Source
 from qc.compiler.script.text import take_out
+from qc.compiler.unsampled import FromStatistics
 from qc.ir.errors import InputError, abridge
 from qc.ir.graph import Names, name_of, values
 from qc.ir.module import Fact, Module
@@ -21,51 +22,12 @@ from qc.ir.selector import Pattern, Selector
 from qc.ir.shapes import infer_shapes
 from qc.ir.target import TARGETS
 from qc.passes.accuracy.attempt import Attempt
-from qc.passes.calibration.weights import ClipWeights
 from qc.passes.context import Context
-from qc.passes.manager import Pass, apply
+from qc.passes.manager import Pass
 from qc.passes.precision.assign import PrecisionRule
 from qc.passes.precision.place import Place
 from qc.passes.precision.settle import SetPrecision
-from qc.passes.speed.deconv import SplitDeconv
-from qc.passes.speed.padding import PadChannels
-from qc.passes.speed.shuffle import FoldShuffles
 from qc.runtime.reporter import Reporter
-from qc.runtime.samples import Samples
-
-_REWRITING = ("equalize", "equalize-gated", "equalize-steady", "smooth")
-RESHAPING = (FoldShuffles, SplitDeconv, PadChannels)
-"""Rewrites for speed. They make tensors that no archive has statistics of."""
-_CUTTING = ("manual", "percentile")
-_START_OVER = "compile the ONNX file again"
-
-
-class NoSamples(Samples):
-    """Stands for the samples that an archive's statistics came from. Passes can use those, but observe nothing new."""
-
-    def __bool__(self) -> bool:
-        return False
-
-    def __len__(self) -> int:
-        """Whatever reads samples counts them first."""
-        raise InputError("this needs more of the samples than the archive's statistics hold", fix="give --calib")
-
-
-@dataclass(frozen=True)
-class FromStatistics(Pass):
-    name = "from-statistics"
-
-    step: Pass
-
-    @property
-    def title(self) -> str:
-        return self.step.title
-
-    def run(self, module: Module, ctx: Context) -> None:
-        subject = module.clone() if isinstance(self.step, RESHAPING) else module
-        apply([self.step], subject, replace(ctx, fit=NoSamples([])))
-        if list(subject.names) != list(module.names):
-            ctx.reporter.note(f"{self.title} would make the model faster, but is left out: it needs --calib")
 
 
 def model_changes(source: Source) -> tuple[str, list[str]]:
@@ -80,7 +42,7 @@ def resumed_recipe(saved: Saved, archive: Path, source: Source | None, reporter:
     if changes and tuple(changes) != saved.record.model_changes:
         had = abridge(change.partition("(")[0] for change in saved.record.model_changes) or "none"
         message = f"the script changes inputs or outputs otherwise than the archive has them (its changes: {had})"
-        raise InputError(message, script.file, f"remove those lines, or {_START_OVER}")
+        raise InputError(message, script.file, f"remove those lines, or {START_OVER}")
     recipe = bind(
         Source(text, script.file), Path(script.file).parent, reporter if source else Reporter(), has_model=True
     )
@@ -99,7 +61,7 @@ def reopen(saved: Saved, recipe: Recipe, cap: int | None) -> Module:
     module = saved.module.clone()
     wide = recipe.wide_types or (recipe.requirement and (cap is None or cap >= WIDE_TYPES_OPSET))
     if cap is not None and cap < (needed := WIDE_TYPES_OPSET if wide else module.opset):
-        raise InputError(f"this compile needs opset {needed}, but --opset is {cap}", fix=_START_OVER)
+        raise InputError(f"this compile needs opset {needed}, but --opset is {cap}", fix=START_OVER)
     if wide and module.opset < WIDE_TYPES_OPSET:
         widen(module)
     for selector in recipe.selectors:
@@ -136,12 +98,12 @@ def resumed_passes(
     """None at all, if neither the script, the target nor the samples have changed."""
     record, old, same_target = saved.record, saved.module, recipe.target == saved.module.target.name
     if old.trained and (new_script or not same_target):
-        raise InputError("the archive's model came quantized, and takes no other script or target", fix=_START_OVER)
+        raise InputError("the archive's model came quantized, and takes no other script or target", fix=START_OVER)
     if (old.trained or adopt_samples(saved, module, ctx)) and same_target and not new_script and not tune:
         ctx.decisions += record.decisions
         return []
     module.target = TARGETS[recipe.target]
-    _warn_of_rewrites(saved, recipe, ctx.reporter)
+    warn_of_rewrites(record.rewrites, recipe, ctx.reporter)
     from_statistics = ctx.fit is None and bool(module.statistics)
     if ctx.fit is None:
         for feature, span in recipe.sample_users:
@@ -156,7 +118,7 @@ def resumed_passes(
             "rounded to the nearest; with --calib they are refitted, and fidelity is measured"
         )
     steps = [
-        _less_clipping(step, record.rewrites)
+        less_clipping(step, record.rewrites)
         for step in pipeline.quantization_passes(recipe, module, ctx, record.float_bytes)
         if not (isinstance(step, Attempt) and step.label in record.rewrites)
     ]
@@ -168,42 +130,6 @@ def resumed_passes(
     if same_target and place is not None:
         steps.insert(place, SetPrecision((*_measured_choices(old), *recipe.late_precision)))
     return [FromStatistics(step) for step in steps]
-
-
-def rewrites(steps: Sequence[Pass], recipe: Recipe, ctx: Context) -> list[str]:
-    """Those of the steps that have left their mark on the float weights."""
-    kept, found = {decision.step for decision in ctx.decisions if decision.kept}, []
-    for each in steps:
-        step = each.step if isinstance(each, FromStatistics) else each
-        unmeasured = isinstance(step, Attempt) and not ctx.can_measure and (step.by_default or step.requested)
-        if step.title in _REWRITING and (step.title in kept or recipe.decided.get(step.title, unmeasured)):
-            found.append(step.title)
-        elif isinstance(step, ClipWeights):
-            found += [_clip_mark(step, index) for index, rule in enumerate(step.rules) if rule.mode in _CUTTING]
-    return found
-
-
-def _clip_mark(step: ClipWeights, index: int) -> str:
-    rule = step.rules[index]
-    layers = ",".join(pattern.text for pattern in rule.layers.patterns)
-    return f"weights_clipping of {layers} to {rule.mode} {list(rule.values)}"
-
-
-def _less_clipping(step: Pass, done: Sequence[str]) -> Pass:
-    """Weights that have been cut are not cut again."""
-    if not isinstance(step, ClipWeights):
-        return step
-    rules = (replace(r, mode="disabled") if _clip_mark(step, i) in done else r for i, r in enumerate(step.rules))
-    return ClipWeights(tuple(rules))
-
-
-def _warn_of_rewrites(saved: Saved, recipe: Recipe, reporter: Reporter) -> None:
-    clipping = ClipWeights(tuple(recipe.weight_clipping))
-    asked = {_clip_mark(clipping, index) for index in range(len(clipping.rules))}
-    for step in saved.record.rewrites:
-        policy = recipe.smoothing if step == "smooth" else recipe.equalization
-        if (policy.overall == "disabled" and not policy.requested) if step in _REWRITING else step not in asked:
-            reporter.warn(f"the archive's float weights have been through {step}, which stays", fix=_START_OVER)
 
 
 def _measured_choices(module: Module) -> Iterator[PrecisionRule]:

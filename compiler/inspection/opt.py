@@ -8,8 +8,9 @@ from pathlib import Path
 from qc.compiler.data import calibration_samples
 from qc.compiler.extras import analysis_for
 from qc.compiler.recipe import Recipe
-from qc.compiler.resume import RESHAPING, NoSamples, adopt_samples, resumed_recipe, widen
+from qc.compiler.resume import adopt_samples, resumed_recipe, widen
 from qc.compiler.saved import Saved, fingerprint, observe_all
+from qc.compiler.unsampled import RESHAPING, NoSamples
 from qc.ir.archive import is_archive
 from qc.ir.errors import InputError, suggest
 from qc.ir.module import Fact, Module
@@ -126,15 +127,14 @@ def optimize(
             module.facts -= {Fact.RANGES, Fact.WEIGHTS}
     elif module.statistics:
         ctx.fit = NoSamples([])
-    calibrate = recipe.calibrate
     finish_stage("load", module, ctx, 0.0)
     for entry, options in requests:
-        step = _build(entry.kind, options, module, recipe, calibrate, sampled=calib is not None)
+        step = _build(entry.kind, options, module, recipe, sampled=calib is not None)
         if ctx.fit is None and isinstance(step, Equalize | Smooth | FitZeroPoints | ChooseActivations):
             raise InputError(f"pass '{step.name}' needs samples, and the archive was made without", fix="give --calib")
-        _complete(module, ctx, calibrate, step.requires)
+        _complete(module, ctx, recipe.calibrate, step.requires)
         run_passes([_Replanned(step, recipe) if isinstance(step, RESHAPING) else step], module, ctx)
-    _complete(module, ctx, calibrate, frozenset(Fact))
+    _complete(module, ctx, recipe.calibrate, frozenset(Fact))
     done = [
         "-".join([entry.kind.name, *[key for key, value in options.items() if value == "true"][:1]])
         for entry, options in requests
@@ -181,11 +181,9 @@ def _is_share(text: str) -> bool:
         return False
 
 
-def _build(
-    kind: type[Pass], options: dict[str, str], module: Module, recipe: Recipe, calibrate: Calibrate, *, sampled: bool
-) -> Pass:
+def _build(kind: type[Pass], options: dict[str, str], module: Module, recipe: Recipe, *, sampled: bool) -> Pass:
     rounded, centered = (policy.layers(module, automatic=True) for policy in (recipe.rounding, recipe.bias_correction))
-    correct = Correct(rounded, centered)
+    correct, calibrate = Correct(rounded, centered), recipe.calibrate
     if kind is Compress:
         if int(options["bits"]) not in module.target.weight_bits:
             raise InputError(f"target {module.target.name} has no {options['bits']}-bit weights")
