@@ -11,6 +11,7 @@ from qc.ir.graph import Array
 from qc.ir.target import Target
 from qc.runtime.program import Program
 from qc.runtime.reporter import Reporter
+from qc.runtime.sparse import graphs_of
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 
@@ -50,7 +51,7 @@ class _Graph:
     def __init__(self, program: Program, target: Target) -> None:
         self.target, self.arrays = target, program.arrays
         self.opset = next(each.version for each in program.proto.opset_import if not each.domain)
-        graphs = list(_nested(_inferred(program).graph))
+        graphs = list(graphs_of(_inferred(program).graph))
         self.nodes = [node for graph in graphs for node in graph.node]
         self.producers = {name: node for node in self.nodes for name in node.output}
         self.initializers = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
@@ -143,11 +144,3 @@ def _inferred(program: Program) -> onnx.ModelProto:
         return onnx.shape_inference.infer_shapes(proto)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
         return proto  # Ops are then checked without their types.
-
-
-def _nested(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nested(attribute.g)

@@ -24,12 +24,12 @@ from qc.ir.shapes import infer_shapes
 from qc.ir.target import TARGETS
 from qc.passes.context import Context
 from qc.passes.manager import run_passes
+from qc.runtime.attribution import attribute_kernels, layer_of, layers_in
 from qc.runtime.conformance import planned_kernels
 from qc.runtime.files import read_text
 from qc.runtime.kernels import load_with_kernels
 from qc.runtime.loaded import LoadedModel
 from qc.runtime.lowering import lower
-from qc.runtime.profile import attribute_kernels, layer_of, layers_in
 from qc.runtime.program import Program, external_tensor
 from qc.runtime.reporter import Reporter
 from qc.runtime.session import RuntimeRefusal

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import onnx
 
+from qc.compiler.report.layers import NOT_CHOSEN
 from qc.compiler.report.report import LayerReport
 from qc.ir.module import Module
 from qc.runtime.conformance import planned_kernels
@@ -29,7 +30,7 @@ def describe_imported(module: Module, program: Program, optimized: onnx.GraphPro
             activations=layer.activations,
             decided_by=layer.source,
             kernel=kernels.get(name),
-            reason=None if name in kernels else layer.reason or "ONNX Runtime did not choose an integer kernel",
+            reason=None if name in kernels else layer.reason or NOT_CHOSEN,
             speed_cost="QLinearConv would change the result, so the slower ConvInteger computes it"
             if kernels.get(name) == "ConvInteger"
             else None,

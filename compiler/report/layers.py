@@ -2,57 +2,58 @@
 
 from collections.abc import Mapping
 
+import onnx_ir as ir
+
 from qc.compiler.report.report import LayerReport
 from qc.ir.graph import op_of
 from qc.ir.module import Module
-from qc.ir.ops import spec
 from qc.ir.plan import FLOAT_BITS, Activations, Precision
 from qc.ir.weighted import Form, Weighted, weights_of
 from qc.passes.precision.compress import parameter_counts
 from qc.runtime.lowering.blocks import BLOCK_SIZES
 
+NOT_CHOSEN = "ONNX Runtime did not choose an integer kernel"
+
 
 def describe_layers(module: Module, kernels: Mapping[str, str]) -> tuple[LayerReport, ...]:
     sizes, reports = parameter_counts(module), []
     for name, nodes in module.nodes_by_layer().items():
-        if not nodes:
-            continue
-        node, origin = next(filter(weights_of, nodes), nodes[0]), module.layers[name].origin.nodes
         if name in sizes:
-            item, precision, kernel = weights_of(node)[0], module.precision_of(node), kernels.get(name)
-            reason = None if kernel else precision.reason or _why_float(module)
-            activations = str(precision.activations) if precision.integer else None
-            cost = _speed_cost(item, precision, kernel, module.target.gpu)
-            reports.append(
-                LayerReport(
-                    name,
-                    node.op_type,
-                    origin,
-                    sizes[name],
-                    precision.mode,
-                    activations,
-                    precision.source,
-                    kernel,
-                    reason,
-                    cost,
-                )
-            )
-        elif (
-            node.domain or op_of(node) in ("Conv", "ConvTranspose") or (op_of(node) == "Einsum" and not spec(node).kind)
-        ):
-            reason = (
-                "qc does not know this op"
-                if node.domain or op_of(node) == "Einsum"
-                else "its weights are not float32 constants"
-            )
+            item = next(item for node in nodes for item in weights_of(node))
+            reports.append(_with_weights(module, item, sizes[name], kernels.get(name)))
+        elif nodes and (reason := _why_untouched(node := next(filter(weights_of, nodes), nodes[0]))):
+            origin = module.layers[name].origin.nodes
             reports.append(LayerReport(name, op_of(node), origin, 0, "float", None, "default", None, reason, None))
     return tuple(reports)
+
+
+def _with_weights(module: Module, item: Weighted, parameters: int, kernel: str | None) -> LayerReport:
+    name, precision = module.layer_of(item.node), module.precision_of(item.node)
+    return LayerReport(
+        name=name,
+        op=item.node.op_type,
+        onnx_nodes=module.layers[name].origin.nodes,
+        parameters=parameters,
+        precision=precision.mode,
+        activations=str(precision.activations) if precision.integer else None,
+        decided_by=precision.source,
+        kernel=kernel,
+        reason=None if kernel else precision.reason or _why_float(module),
+        speed_cost=_speed_cost(item, precision, kernel, module.target.gpu),
+    )
+
+
+def _why_untouched(node: ir.Node) -> str | None:
+    """For an op that may hold weights, but none that qc quantizes."""
+    if node.domain or op_of(node) == "Einsum":
+        return "qc does not know this op"
+    return "its weights are not float32 constants" if op_of(node) in ("Conv", "ConvTranspose") else None
 
 
 def _why_float(module: Module) -> str:
     if module.target.weights_only:
         return f"MatMulNBits needs rows and groups of a multiple of {BLOCK_SIZES[-1]} weights"
-    return "ONNX Runtime did not choose an integer kernel"
+    return NOT_CHOSEN
 
 
 def _speed_cost(item: Weighted, precision: Precision, kernel: str | None, gpu: bool) -> str | None:

@@ -2,8 +2,8 @@
 
 import base64
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,10 @@ from qc.compiler.inspection.rows import ORDERS, SNR_COLUMNS, Row, compact, decib
 from qc.compiler.inspection.subject import Subject
 from qc.compiler.report import layout
 from qc.compiler.report.report import Report
-from qc.compiler.report.summary import fidelity_text, size_text
 from qc.compiler.report.times import Times, measure_times
+from qc.compiler.report.verdict import cards_of, verdict_of
 from qc.compiler.saved import Record
-from qc.compiler.selfcheck import COLLAPSED_SNR, LOW_SNR
-from qc.ir.errors import abridge, count, printable
+from qc.ir.errors import printable
 from qc.ir.module import INPUT_LAYER, OUTPUT_LAYER, Module
 from qc.ir.ops import moves
 from qc.ir.version import VERSION
@@ -29,27 +28,17 @@ from qc.runtime.lowering import lower
 from qc.runtime.reporter import Reporter
 from qc.runtime.session import RUNTIME_VERSION
 
-_FAIR_SNR = 15.0
-_SLOWER = 0.9
 _MOST_POINTS = 400
 _MOST_NAMES = 12
 _SCRIPTS = ("draw.js", "charts.js", "graph.js", "page.js")
-
-
-@dataclass(frozen=True)
-class _Card:
-    title: str
-    figure: str
-    detail: str
-    state: str = "plain"
-    """`good`, `fair`, `bad`, or `plain` for no verdict."""
 
 
 def write_page(path: Path, module: Module, report: Report, findings: Findings, script: str, ctx: Context) -> None:
     program = lower(module)
     rows = layer_rows(Subject("archive", module, program, report.bytes, Record(noise=report.noise)), Reporter())
     times = Times() if module.target.gpu else measure_times(module, ctx)
-    code, cards = "\n".join(map(_asset, _SCRIPTS)), list(_cards(report))
+    code, cards = "\n".join(map(_asset, _SCRIPTS)), list(cards_of(report))
+    minor = _minor(module, rows)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.lstrip_blocks = True
     environment.finalize = lambda value: printable(value) if type(value) is str else value
@@ -59,18 +48,18 @@ def write_page(path: Path, module: Module, report: Report, findings: Findings, s
         title=Path(report.model).name,
         report=report,
         versions=f"qc {VERSION}, ONNX Runtime {RUNTIME_VERSION}",
-        verdict=_verdict(report, cards),
+        verdict=verdict_of(report, cards),
         cards=cards,
         notices=ctx.reporter.notices,
         suggestions=[*report.suggestions, *filter(None, [times.suggestion])],
         samples=findings.samples,
         rows=sorted(rows, key=ORDERS["harm"]),
         position={row.name: index for index, row in enumerate(rows)},
-        minor=_minor(module, rows),
+        minor=minor,
         snr_columns=SNR_COLUMNS,
         times=times,
         script=script.replace("\t", "    ").strip(),
-        data=_data(module, rows, findings, times, report),
+        data=_data(module, rows, minor, findings, times, report),
         style=_asset("page.css"),
         code=code,
         code_hash=base64.b64encode(hashlib.sha256(code.encode()).digest()).decode(),
@@ -80,46 +69,6 @@ def write_page(path: Path, module: Module, report: Report, findings: Findings, s
 
 def _asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-def _cards(report: Report) -> Iterator[_Card]:
-    snr, agreement = (report.fidelity.snr, report.fidelity.agreement) if report.fidelity else (None, None)
-    if snr is not None:
-        state = "bad" if snr < LOW_SNR else "fair" if snr < _FAIR_SNR else "good"
-        yield _Card("Fidelity", f"{snr:.1f} dB", fidelity_text(report).replace(f"SNR {snr:.1f} dB", "SNR"), state)
-    else:
-        state = "plain" if agreement is None else "bad" if agreement < 0.5 else "good"
-        yield _Card("Fidelity", "–" if agreement is None else f"{agreement:.0%}", fidelity_text(report), state)
-    detail = f"{report.size_ratio:.2f} of the source's {size_text(report.float_bytes)}"
-    yield _Card("Size", size_text(report.bytes), detail, "good" if report.size_ratio < _SLOWER else "plain")
-    if report.speedup is None:
-        yield _Card("Speed", "–", "not measured on this machine")
-    else:
-        state = "fair" if report.speedup < _SLOWER else "good" if report.speedup > 1 / _SLOWER else "plain"
-        yield _Card("Speed", f"{report.speedup:.2f}×", "the float model's, on one thread here", state)
-    layers = [layer for layer in report.layers if layer.op != "Gather"]
-    others = [layer.name for layer in layers if not layer.integer]
-    detail = f"in float: {abridge(others, 3)}" if others else "every layer with weights"
-    yield _Card("On integer kernels", f"{len(layers) - len(others)} of {len(layers)}", detail)
-
-
-def _verdict(report: Report, cards: Sequence[_Card]) -> _Card:
-    fidelity, speed = cards[0].state, cards[2].state
-    collapsed = report.fidelity is not None and (report.fidelity.snr or 0) < COLLAPSED_SNR
-    title = {
-        "bad": "The result has collapsed" if collapsed else "Fidelity is low",
-        "fair": "The result is noisy",
-        "good": "Close to the float model" + (", but slower" if speed == "fair" else ""),
-        "plain": "Fidelity is unmeasured",
-    }[fidelity]
-    worst = next((each for each in report.noise if each.output_snr is not None), None)
-    detail = (
-        f"The noisiest layer is {worst.layer}: alone, it holds the outputs to {worst.output_snr} dB." if worst else ""
-    )
-    detail += f" There {'is' if len(report.warnings) == 1 else 'are'} {count(len(report.warnings), 'warning')}." * bool(
-        report.warnings
-    )
-    return _Card(title, "", detail.strip(), "fair" if (fidelity, speed) == ("good", "fair") else fidelity)
 
 
 def _minor(module: Module, rows: Sequence[Row]) -> set[str]:
@@ -135,11 +84,10 @@ def _minor(module: Module, rows: Sequence[Row]) -> set[str]:
     }
 
 
-def _data(module: Module, rows: Sequence[Row], findings: Findings, times: Times, report: Report) -> dict[str, Any]:
-    minor, inner = (
-        _minor(module, rows),
-        {module.layer_of(n) for n in module.graph.all_nodes() if n.graph is not module.graph},
-    )
+def _data(
+    module: Module, rows: Sequence[Row], minor: set[str], findings: Findings, times: Times, report: Report
+) -> dict[str, Any]:
+    inner = {module.layer_of(node) for node in module.graph.all_nodes() if node.graph is not module.graph}
     edges = layout.layer_edges(module, [row.name for row in rows if row.name not in minor | inner])
     centres = layout.place(edges)
     layers = [

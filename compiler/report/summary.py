@@ -7,6 +7,9 @@ from pathlib import Path
 from qc.compiler.report.report import LayerReport, Report, report_path
 from qc.ir.errors import abridge, count, printable
 
+SLOWER = 0.9
+"""A speed-up below this is more than the error of a short measurement."""
+
 
 def summary(report: Report, extras: Sequence[Path] = ()) -> str:
     rows = [f"  {label:<10}{text}" for label, text in _rows(report)]
@@ -22,10 +25,8 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
     elif report.speedup is None:
         yield "speed", "unmeasured: the model does not run on made-up input"
     else:
-        yield (
-            "speed",
-            f"{report.speedup:.2f}× float on one thread here" + (": SLOWER than float" if report.speedup < 0.9 else ""),
-        )
+        alarm = ": SLOWER than float" if report.speedup < SLOWER else ""
+        yield "speed", f"{report.speedup:.2f}× float on one thread here{alarm}"
     tables = [layer for layer in report.layers if layer.op == "Gather"]
     layers = [layer for layer in report.layers if layer.op != "Gather"]
     yield "integer", f"{sum(layer.integer for layer in layers)} of {count(len(layers), 'layer')} with weights"

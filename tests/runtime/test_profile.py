@@ -5,8 +5,9 @@ import pytest
 from graphs import PLAIN, apply, cnn, normal, sentences, transformer
 from qc.compiler.pipeline import CANONICALIZE
 from qc.passes.canonicalize.naming import NameLayers
+from qc.runtime.attribution import layer_of, layers_in
 from qc.runtime.lowering import lower_float
-from qc.runtime.profile import layer_of, layer_times, layers_in, profile
+from qc.runtime.profile import layer_times, profile
 
 CNN_LAYERS = ["conv1", "dw1", "conv2", "conv3", "fc1"]
 
