@@ -1,29 +1,25 @@
 """The noise analysis: each layer's figures, the harm of the suspects at the outputs, and what mends the worst."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from qc.ir.cost import elements
+from qc.ir.cost import multiply_adds
 from qc.ir.graph import reads
 from qc.ir.module import Module
-from qc.ir.selector import Pattern, Selector
-from qc.ir.weighted import weighted_layers, weights_of
-from qc.passes.analysis.blame import alone, range_of, roundings
-from qc.passes.analysis.findings import Findings, LayerNoise, Suggestion
+from qc.ir.weighted import weighted_layers
+from qc.passes.analysis.blame import alone, range_of, referee_of, roundings
+from qc.passes.analysis.clipping import worst_clipped
+from qc.passes.analysis.findings import Findings, LayerNoise
 from qc.passes.analysis.local import measure_layers
 from qc.passes.analysis.remedies import GOOD_SNR, Mender
 from qc.passes.calibration.calibrate import Calibrate, ClipRule
 from qc.passes.calibration.observe import gather_statistics
-from qc.passes.calibration.weights import ClipWeights
 from qc.passes.context import Context
-from qc.passes.manager import apply
-from qc.passes.precision.assign import AssignPrecision
 from qc.passes.precision.sensitivity import noise
-from qc.passes.referee import Referee, View, before_softmax
-from qc.runtime.lowering import lower_float
+from qc.passes.referee import before_softmax
 from qc.runtime.reporter import Reporter
 from qc.runtime.samples import Samples
 from qc.runtime.session import RuntimeRefusal
@@ -64,7 +60,7 @@ class Analyze:
     ) -> None:
         owned, nodes = roundings(module), module.nodes_by_layer()
         fair = measure_layers(module, owned, samples, ctx.reporter, findings)
-        referee, layers = _referee(module, samples, before_softmax), {each.layer: each for each in findings.layers}
+        referee, layers = referee_of(module, samples, before_softmax), {each.layer: each for each in findings.layers}
         if (compiled := referee.score(module).snr) is None:
             return
         suspects = self._suspects(module, layers, owned, ctx)
@@ -77,11 +73,16 @@ class Analyze:
         gather_statistics(fair, ctx, forced)
         quiet = replace(ctx, reporter=Reporter(), fit=ctx.samples.spread(_TRIAL_SAMPLES))
         mender = Mender(fair, quiet, referee, self.calibrate, compiled)
-        for name, local, snr, suggestion in self._clipped_weights(unclipped, samples) if unclipped else ():
-            old = layers.get(name, LayerNoise(name))
-            own, weight = _together(old.own_snr, local), _together(old.weight_snr, local)
-            layers[name] = replace(old, output_snr=_together(old.output_snr, snr), own_snr=own, weight_snr=weight)
-            findings.suggestions += [suggestion] if noise(snr) > _LEAST_SHARE * noise(mender.snr) else []
+        for cut in worst_clipped(unclipped, self.weight_clipping, samples, _MOST_MENDED) if unclipped else ():
+            old = layers.get(cut.layer, LayerNoise(cut.layer))
+            layers[cut.layer] = replace(
+                old,
+                output_snr=_together(old.output_snr, cut.output_snr),
+                own_snr=_together(old.own_snr, cut.own_snr),
+                weight_snr=_together(old.weight_snr, cut.own_snr),
+            )
+            if noise(cut.output_snr) > _LEAST_SHARE * noise(mender.snr):
+                findings.suggestions.append(cut.suggestion)
         findings.layers = list(layers.values())
         for each in ctx.reporter.track(culprits, len(culprits), "try remedies"):
             matters = mender.snr < GOOD_SNR and noise(each.output_snr or 0) > _LEAST_SHARE * noise(mender.snr)
@@ -93,8 +94,7 @@ class Analyze:
     ) -> list[str]:
         """The noisiest layers. Also some that round their inputs, have a scripted range, or stood out in a search."""
         order = sorted((name for name in layers if layers[name].own_snr is not None), key=lambda n: layers[n].rank)
-        products = [item for item in weighted_layers(module.graph) if item.is_linear]
-        work = sum(elements(i.output, i.out_channels) * math.prod(i.shape) / i.out_channels for i in products)
+        work = sum(multiply_adds(item) for item in weighted_layers(module.graph) if item.is_linear)
         most = int(min(max(_WORK / max(work * self.samples, 1), _FEWEST_SUSPECTS), _MOST_SUSPECTS))
         if self.every_layer or len(order) <= most:
             return order
@@ -105,29 +105,6 @@ class Analyze:
         ranked = [harm.layer for harm in sorted(ctx.harms.values(), key=lambda harm: harm.snr)]
         chosen = {*order[:most], *makers, *scripted[:_ALSO], *ranked[:_ALSO]}
         return [name for name in order if name in chosen]
-
-    def _clipped_weights(self, source: Module, samples: Samples) -> Iterator[tuple[str, float, float, Suggestion]]:
-        """Clipping changes the float graph, so it is measured against the one before. Gives both SNRs of the worst."""
-        rules = {layer: rule for rule in self.weight_clipping for layer in rule.layers.resolve(source)}
-        nodes, variants, losses = source.nodes_by_layer(), {}, {}
-        for layer, rule in rules.items():
-            if rule.mode in ("manual", "percentile") and any(map(weights_of, nodes[layer])):
-                variant = variants[layer] = source.clone()
-                only = replace(rule, layers=Selector((Pattern("name", layer),)))
-                apply([AssignPrecision(), ClipWeights((only,))], variant, Context())
-                variant.plan.precision.clear()
-                a, b = (next(filter(None, map(weights_of, m.nodes_by_layer()[layer])))[0] for m in (source, variant))
-                losses[layer] = float(((a.weight - b.weight) ** 2).sum() / max((a.weight**2).sum(), 1e-30))
-        for layer in sorted(filter(losses.get, losses), key=lambda name: -losses[name])[:_MOST_MENDED]:
-            views: tuple[View, View] = lambda module, name=layer: module.results_of([name]), before_softmax  # type: ignore[misc]
-            local, snr = (_referee(source, samples, view).snr(variants[layer]) for view in views)
-            line = f"pre_quantization_optimization(weights_clipping, layers={layer}, mode=disabled)"
-            cause = f"{rules[layer].source} clips {layer}'s weights, which alone holds the outputs to {snr:.1f} dB"
-            yield layer, local, snr, Suggestion(line, (layer,), cause)
-
-
-def _referee(module: Module, samples: Samples, view: View) -> Referee:
-    return Referee(lower_float(module, list(view(module).values())), samples, view)
 
 
 def _together(first: float | None, second: float) -> float:
