@@ -5,7 +5,6 @@ After Nagel et al., "Up or Down? Adaptive Rounding for Post-Training Quantizatio
 rounding has found is not lost.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,10 +20,11 @@ from qc.ir.plan import Plan
 from qc.ir.weighted import Form, weights_of
 from qc.passes.accuracy.stream import Shelf, Stream
 from qc.passes.context import Context, Curve
-from qc.passes.finetune.batches import Batcher, epoch_order, joined
+from qc.passes.finetune.batches import Batcher, Schedule, joined
 from qc.passes.finetune.blocks import Block, split_blocks
 from qc.passes.finetune.checkpoint import Checkpoint, fingerprint
 from qc.passes.finetune.data import Split
+from qc.passes.finetune.device import repeats_with
 from qc.passes.finetune.network import Network, Values
 from qc.passes.finetune.optimizer import Optimizer, Parameter
 from qc.passes.finetune.options import Rounding
@@ -64,30 +64,27 @@ class BlockRounder:
         self._blocks = [b for b in split_blocks(module) if b.outputs and not self._nodes.isdisjoint(b.nodes)]
         few = "no layer has 4-bit weights; mode=train_all takes the others too"
         self.idle = "" if self._blocks else few if options.mode != "train_all" else "no chosen layer is quantized"
-        self._batch = max(options.batch_size // split.pool.items[0].rows, 1)
+        self._schedule = Schedule.of(split, options, ctx.seed)
 
     def rehearse(self) -> None:
-        few = self._split.pool.take(self._split.train[: self._batch])
+        few = self._split.pool.take(self._split.train[: self._schedule.size])
         for fit in self._fits(few, self._blocks[:1], len(few)):
             fit.learn(range(len(few)), 0.5, 0.0)
 
     def train(self) -> tuple[Plan, float, float]:
         split, options, reporter, plan = self._split, self._options, self._ctx.reporter, self._module.plan
         samples, count = split.pool.take(split.train + split.held), len(split.train)
-        machine = self._ctx.seed, torch.__version__, str(self._device), torch.get_num_threads()
+        machine = repeats_with(self._ctx.seed, self._device)
         settings = replace(options, span=None), sorted(map(name_of, self._nodes)), machine
         checkpoint = Checkpoint(self._ctx.checkpoints, _STEP, fingerprint(self._start, samples, settings), reporter)
         done, losses = self._resume(checkpoint)
-        per_epoch = math.ceil(count / self._batch)
-        steps = per_epoch * options.epochs
+        steps = self._schedule.per_epoch * options.epochs
+        rate = min(_TRAVEL / steps, 0.1) if options.learning_rate is None else options.learning_rate
         total = steps * (len(self._blocks) - done)
         ticks = reporter.track(range(total), total, _STEP)
         for number, fit in enumerate(self._fits(samples, self._blocks[done:], count), done + 1):
-            rate = min(_TRAVEL / steps, 0.1) if options.learning_rate is None else options.learning_rate
             for step, _ in zip(range(steps), ticks, strict=False):
-                epoch, position = divmod(step, per_epoch)
-                order = epoch_order(count, self._ctx.seed, epoch, options.shuffle).tolist()
-                losses.append(fit.learn(order[position * self._batch :][: self._batch], (step + 1) / steps, rate))
+                losses.append(fit.learn(self._schedule.batch(step), (step + 1) / steps, rate))
                 reporter.status = f"block {number} of {len(self._blocks)}, loss {np.mean(losses[-16:]):.3g}"
             plan.weights.update(fit.result(range(count, len(samples))).weights)
             if checkpoint.due or number == len(self._blocks):
@@ -107,7 +104,9 @@ class BlockRounder:
             inputs = {value: quantized.shelf(value) for value in block.inputs}
             targets = {value: exact.shelf(value) for value in block.outputs}
             network = Network(self._module, block.nodes, self._device)
-            yield _BlockFit(network, self._nodes, inputs, targets, self._options, range(min(count, self._batch)))
+            yield _BlockFit(
+                network, self._nodes, inputs, targets, self._options, range(min(count, self._schedule.size))
+            )
 
     def _state(self) -> dict[str, Array]:
         return {

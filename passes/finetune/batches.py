@@ -1,6 +1,8 @@
 """Turns samples into the runs of one step."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qc.ir.graph import Array
+from qc.passes.finetune.data import Split
 from qc.passes.finetune.network import Network, Values
+from qc.passes.finetune.options import Training
 
 
 class Batcher:
@@ -48,13 +51,33 @@ class Batcher:
             network.refresh()
 
 
+@dataclass(frozen=True)
+class Schedule:
+    """Which samples each step takes. It needs no earlier step, so a resumed job needs no generator's state."""
+
+    count: int
+    size: int
+    """Of a batch. In a model with a fixed batch, both count whole feeds."""
+    seed: int
+    shuffle: bool
+
+    @classmethod
+    def of(cls, split: Split, options: Training, seed: int) -> "Schedule":
+        return cls(len(split.train), max(options.batch_size // split.pool.items[0].rows, 1), seed, options.shuffle)
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(self.count / self.size)
+
+    def batch(self, step: int) -> list[int]:
+        """Positions among the training samples."""
+        epoch, position = divmod(step, self.per_epoch)
+        order = np.random.default_rng([self.seed, epoch]).permutation(self.count) if self.shuffle else range(self.count)
+        return [int(index) for index in order[position * self.size :][: self.size]]
+
+
 def joined(items: Sequence[Any]) -> Any:
     return items[0] if len(items) == 1 else np.concatenate(items)
-
-
-def epoch_order(count: int, seed: int, epoch: int, shuffle: bool) -> Array:
-    """It depends on no earlier epoch, so that a resumed job needs no generator's state."""
-    return np.random.default_rng([seed, epoch]).permutation(count) if shuffle else np.arange(count)
 
 
 def _alike(feeds: Sequence[Values]) -> bool:

@@ -23,9 +23,12 @@ class Block:
 
 
 def real_results(module: Module) -> list[ir.Value]:
-    """The float32 tensors behind the outputs, before any softmax or cast to another width."""
-    found = map(_before_cast, before_softmax(module).values())
-    return [value for value in found if value.dtype == ir.DataType.FLOAT]
+    return [value for value in _results(module) if value.dtype == ir.DataType.FLOAT]
+
+
+def _results(module: Module) -> list[ir.Value]:
+    """The tensors behind the outputs, before any softmax or cast to another width."""
+    return list(map(_before_cast, before_softmax(module).values()))
 
 
 def _before_cast(value: ir.Value) -> ir.Value:
@@ -39,7 +42,7 @@ def split_blocks(module: Module) -> list[Block]:
 
     That keeps a residual branch with its Add, and an attention with its projections.
     """
-    ends = list(map(_before_cast, before_softmax(module).values()))
+    ends = _results(module)
     needed = ancestors(ends)
     nodes = [node for node in module.graph if node in needed]
     readers = Counter([*ends, *(value for node in nodes for value in reads(node))])

@@ -42,6 +42,11 @@ def deterministic() -> Iterator[None]:
         torch.utils.deterministic.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
 
 
+def repeats_with(seed: int, device: torch.device) -> tuple[object, ...]:
+    """What must be the same, besides the job, for training to give the same numbers."""
+    return seed, torch.__version__, str(device), torch.get_num_threads()
+
+
 def training_step(device: str) -> None:
     """Train a tiny network for one step. Raises whatever torch raises."""
     with deterministic():

@@ -15,9 +15,10 @@ from qc.ir.weighted import Form, weighted_layers
 from qc.passes.calibration.shifts import SHIFTED
 from qc.passes.context import Context, Curve
 from qc.passes.finetune.augment import varied
-from qc.passes.finetune.batches import epoch_order
+from qc.passes.finetune.batches import Schedule
 from qc.passes.finetune.checkpoint import Checkpoint, fingerprint
 from qc.passes.finetune.data import Split
+from qc.passes.finetune.device import repeats_with
 from qc.passes.finetune.objective import Objective
 from qc.passes.finetune.optimizer import Optimizer, Parameter, learning_rate
 from qc.passes.finetune.options import Distillation
@@ -47,15 +48,14 @@ class Distiller:
         network.round_activations = not options.native_activations
         self._layers = layers - options.fixed(module)
         self._weights = [each for node, each in network.weights.items() if module.layer_of(node) in self._layers]
-        self.parameters = self._parameters()
-        self.idle = "" if self.parameters else "no chosen layer is quantized, and reached by a gradient"
-        self._batch = max(options.batch_size // split.pool.items[0].rows, 1)
+        self._parameters = self._trainable()
+        self.idle = "" if self._parameters else "no chosen layer is quantized, and reached by a gradient"
+        self._schedule = Schedule.of(split, options, ctx.seed)
         self._epoch, self._skipped = -1, 0
-        self._per_epoch = math.ceil(len(split.train) / self._batch)
 
     def rehearse(self) -> None:
         """One real step, which shows what would fail."""
-        optimizer = Optimizer(self._options.optimizer, self.parameters)
+        optimizer = Optimizer(self._options.optimizer, self._parameters)
         loss = self._objective(self._split.train[:1])
         if self._options.loss and not loss.requires_grad:
             raise InputError("the loss has no gradient", fix="compute it from the quantized outputs, with torch ops")
@@ -63,10 +63,10 @@ class Distiller:
 
     def train(self) -> tuple[Plan, float, float]:
         """The best plan, and the held-back SNR before and with it."""
-        options, ctx, optimizer = self._options, self._ctx, Optimizer(self._options.optimizer, self.parameters)
+        options, ctx, optimizer = self._options, self._ctx, Optimizer(self._options.optimizer, self._parameters)
         self._report_unreached()
         validation = Validation(self._module, self._split, ctx)
-        start, total = self._score(validation, self._module.plan), self._per_epoch * options.epochs
+        start, total = self._score(validation, self._module.plan), self._schedule.per_epoch * options.epochs
         checkpoint = self._checkpoint(start)
         losses, held, best, top = list[float](), [(0, start[1])], dict[str, Array](), start[0]
         if state := checkpoint.load():
@@ -99,15 +99,14 @@ class Distiller:
         return plan, start[1], validation.score(plan)[1]
 
     def _learn(self, optimizer: Optimizer, step: int) -> float:
-        epoch, position = divmod(step, self._per_epoch)
+        epoch = step // self._schedule.per_epoch
         if self._options.augment and self._objective.is_distillation and epoch != self._epoch:
             # Pictures that no fit has seen show the errors that new pictures will have.
             pool, self._epoch = self._split.pool, epoch
             self._objective.show(varied(self._module, pool, self._ctx.seed, _FIRST_VARIANT + epoch) or pool)
-        order = epoch_order(len(self._split.train), self._ctx.seed, epoch, self._options.shuffle)
-        loss = self._objective([self._split.train[i] for i in order[position * self._batch :][: self._batch]])
+        loss = self._objective([self._split.train[i] for i in self._schedule.batch(step)])
         if loss.requires_grad:
-            if optimizer.step(loss, learning_rate(self._options, (step + 0.5) / self._per_epoch)):
+            if optimizer.step(loss, learning_rate(self._options, (step + 0.5) / self._schedule.per_epoch)):
                 self._network.project()
             else:
                 self._skipped += 1
@@ -127,7 +126,7 @@ class Distiller:
             score = -self._objective.held_loss(module) if self._ctx.meets(module) else -math.inf
         return score, snr
 
-    def _parameters(self) -> list[Parameter]:
+    def _trainable(self) -> list[Parameter]:
         options, found = self._options, []
         for each in self._weights:
             if options.train_weights:
@@ -143,9 +142,8 @@ class Distiller:
         for name, quantizer in self._network.ranges.items() if options.train_scales else ():
             span, maker = quantizer.span, known[name].producer()
             owners = map(self._module.layer_of, [maker] if maker else known[name].consumers())
-            if not (span.scripted or span.forced or span.source in ("type", SHIFTED)) and self._layers.issuperset(
-                owners
-            ):
+            fixed = span.scripted or span.forced or span.source in ("type", SHIFTED)
+            if not fixed and self._layers.issuperset(owners):
                 found.append(Parameter(quantizer.gain, _RANGE_UNIT))
         self._objective.examples.clear()
         return found
@@ -159,7 +157,7 @@ class Distiller:
         plain = replace(options, span=None, frozen=None, native_layers=None, loss_layers=(), labels=None, loss=None)
         # A user's loss cannot be hashed, but its first score can.
         settings = plain, selected, sorted(self._layers), sorted(self._network.native), self._objective.labels, start
-        machine = self._ctx.seed, torch.__version__, str(self._network.device), torch.get_num_threads()
+        machine = repeats_with(self._ctx.seed, self._network.device)
         digest = fingerprint(self._module, split.pool.take(split.train + split.held), (settings, machine))
         return Checkpoint(self._ctx.checkpoints, self._step, digest, self._ctx.reporter)
 
