@@ -14,7 +14,8 @@ from qc.passes.context import Context
 from qc.passes.imported.gpu import UseSymmetricPairs
 from qc.passes.imported.integers import UseIntegers
 from qc.passes.imported.lift import LiftQuantizers
-from qc.passes.imported.survey import CheckRequirement, SurveyIntegers
+from qc.passes.imported.requirement import CheckRequirement
+from qc.passes.imported.survey import SurveyIntegers
 from qc.passes.manager import Pass
 from qc.passes.precision.assign import PrecisionRule
 

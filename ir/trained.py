@@ -57,6 +57,11 @@ class Quantizer:
     zero_point: Array
     levels: Levels
 
+    @property
+    def offset(self) -> Array | None:
+        """The zero point, unless it is 0 throughout."""
+        return self.zero_point if self.zero_point.any() else None
+
     def codes(self, data: Array) -> Array:
         """Whole numbers, as float32."""
         levels, scaled = self.levels, data.astype(np.float32) / self.scale

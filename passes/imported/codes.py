@@ -80,10 +80,13 @@ def whole_byte(grid: Grid) -> Grid:
     return replace(grid, low=0, high=255, bits=8)
 
 
+def attributes_of(node: ir.Node) -> dict[str, object]:
+    return {key: attribute(node, key) for key in node.attributes}
+
+
 def on_codes(module: Module, node: ir.Node, inputs: list[Operand]) -> list[ir.Value]:
     """A copy of the node, with `inputs` in place of its first ones."""
-    attributes = {key: attribute(node, key) for key in node.attributes}
-    first = Builder(module, node).op(node.op_type, *inputs, *node.inputs[len(inputs) :], **attributes)
+    first = Builder(module, node).op(node.op_type, *inputs, *node.inputs[len(inputs) :], **attributes_of(node))
     copy = first.producer()
     assert copy is not None
     copy.resize_outputs(len(node.outputs))

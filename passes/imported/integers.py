@@ -91,8 +91,7 @@ class _Rewriter:
         if rounds_as_kernels_do(quantizer):
             self.coded[result] = self._round(builder, source, grid)
             return
-        zero_point = quantizer.zero_point if quantizer.zero_point.any() else None
-        codes = qonnx.spell_codes(builder, source, quantizer.scale, zero_point, quantizer.levels)
+        codes = qonnx.spell_codes(builder, source, quantizer.scale, quantizer.offset, quantizer.levels)
         codes = builder.op("Add", codes, grid.low - float(quantizer.levels.low))
         self.coded[result] = Coded(builder.op("Cast", codes, to=int(ir.DataType.UINT8)), grid)
 

@@ -4,12 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from qc.ir.builder import Builder
-from qc.ir.graph import Array, attribute, data_input, name_of
+from qc.ir.graph import Array, name_of
 from qc.ir.module import Module
 from qc.ir.weighted import Form, Weighted
 from qc.passes.imported import weights
-from qc.passes.imported.codes import Coded, Grid
-from qc.passes.imported.weights import KernelWeight, Unfit
+from qc.passes.imported.codes import Coded, Grid, attributes_of
+from qc.passes.imported.weights import KernelWeight, Unfit, weight_name
 
 BIAS_TOLERANCE = 0.01
 """In steps of the output. QLinearConv takes its bias in whole steps of the accumulator, and may move it this far.
@@ -52,7 +52,7 @@ class Kernels:
             weight.zero_point,
             *grid.parameters,
             np.rint(bias).astype(np.int32),
-            **_attributes(item.node),
+            **attributes_of(item.node),
         )
 
     def to_float(self, item: Weighted, source: Coded) -> ir.Value:
@@ -65,7 +65,7 @@ class Kernels:
             weight = weights.as_unsigned(weight)  # ConvInteger is fast with these alone.
             filters = self._filters(builder, item, weight)
             total = builder.op(
-                "ConvInteger", source.value, filters, zero_point, weight.zero_point, **_attributes(item.node)
+                "ConvInteger", source.value, filters, zero_point, weight.zero_point, **attributes_of(item.node)
             )
         else:
             columns = self._store(builder, item, weight.codes.T)
@@ -83,7 +83,7 @@ class Kernels:
         return _scaled(builder, total, np.array(left.grid.encoding.scale * right.grid.encoding.scale, np.float32))
 
     def _weight(self, item: Weighted, source: Coded, factors: Array | None = None) -> KernelWeight:
-        learned = self.module.learned.weights[_weight_name(item)]
+        learned = self.module.learned.weights[weight_name(item)]
         return weights.for_kernel(item, learned, max(source.grid.high, source.grid.encoding.zero_point), factors)
 
     def _filters(self, builder: Builder, item: Weighted, weight: KernelWeight) -> ir.Value:
@@ -92,7 +92,7 @@ class Kernels:
 
     def _store(self, builder: Builder, item: Weighted, codes: Array) -> ir.Value:
         """Layers that share a weight share its integers, which stand before all nodes."""
-        known = self._stored.setdefault(_weight_name(item), [])
+        known = self._stored.setdefault(weight_name(item), [])
         value = next((v for array, v in known if array.dtype == codes.dtype and np.array_equal(array, codes)), None)
         if value is None:
             value = weights.unpacked(Builder(self.module, self.module.graph[0], builder.layer), codes, codes.dtype.type)
@@ -117,13 +117,5 @@ def _without_dead_rows(weight: KernelWeight, bias: Array, source: Grid, result: 
     ), np.where(dead, encoding.dequantize(encoding.quantize(bias)), bias)
 
 
-def _weight_name(item: Weighted) -> str:
-    return name_of(data_input(item.node, item.index))
-
-
 def _scaled(builder: Builder, total: ir.Value, step: Array) -> ir.Value:
     return builder.op("Mul", builder.op("Cast", total, to=int(ir.DataType.FLOAT)), step)
-
-
-def _attributes(node: ir.Node) -> dict[str, object]:
-    return {key: attribute(node, key) for key in node.attributes}

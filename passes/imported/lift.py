@@ -55,8 +55,7 @@ class SpellQuantizers(Pass):
         trained = module.learned
         for node in [node for node in module.graph.all_nodes() if op_of(node) == QUANTIZER]:
             quantizer, source = trained.quantizers.pop(name_of(node)), data_input(node)
-            zero_point = quantizer.zero_point if quantizer.zero_point.any() else None
-            result = qonnx.spell(Builder(module, node), source, quantizer.scale, zero_point, quantizer.levels)
+            result = qonnx.spell(Builder(module, node), source, quantizer.scale, quantizer.offset, quantizer.levels)
             hand_over(module, node.outputs[0], result)
             remove(node)
             trained.spelled[name_of(result)] = name_of(source), quantizer

@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from qc.ir.graph import data_input, name_of, op_of
+from qc.ir.graph import data_input, op_of
 from qc.ir.module import Module
 from qc.ir.ops import moves
 from qc.ir.trained import KeptLayer, LearnedWeight, Quantizer
 from qc.ir.weighted import Form, Weighted, weights_of
-from qc.passes.imported.weights import Unfit
+from qc.passes.imported.weights import Unfit, weight_name
 from qc.passes.precision.compress import parameter_counts
 
 Choices: TypeAlias = Mapping[str, str]
@@ -34,15 +34,11 @@ class Quantizers:
         return quantizer.levels.bits if (quantizer := self.before(value)) else None
 
 
-def learned_weight(module: Module, item: Weighted) -> LearnedWeight | None:
-    return module.learned.weights.get(name_of(data_input(item.node, item.index)))
-
-
 def check_layer(module: Module, item: Weighted, in_float: Choices, kernels: Collection[str]) -> LearnedWeight:
     """The layer's integers. Raises `Unfit` if it cannot be integer, whatever its scales."""
     if module.layer_of(item.node) in in_float:
         raise Unfit("the script asks for float")
-    if (learned := learned_weight(module, item)) is None:
+    if (learned := module.learned.weights.get(weight_name(item))) is None:
         raise Unfit("its weights are not quantized in the source, or have more than 16 bits")
     if item.form is Form.TABLE:
         raise Unfit("a table is looked up, not multiplied")
@@ -64,7 +60,7 @@ def record_layers(
     nodes = module.nodes_by_layer()
     for name, size in parameter_counts(module).items():
         item = next(item for node in nodes[name] for item in weights_of(node))
-        node, learned, bits = item.node, learned_weight(module, item), input_bits(item.input)
+        node, learned, bits = item.node, module.learned.weights.get(weight_name(item)), input_bits(item.input)
         precision = (f"a{bits}_" if bits else "") + f"w{learned.bits}" if learned else "float"
         activations = "static" if bits else None
         layer = KeptLayer(node.op_type, size, precision, activations, read.get(node, ""), reasons.get(node, ""))

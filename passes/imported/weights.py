@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qc.ir.builder import Builder
-from qc.ir.graph import Array, graphs, prune
+from qc.ir.graph import Array, data_input, graphs, name_of, prune
 from qc.ir.module import Module
 from qc.ir.plan import WIDE_TYPES_OPSET
 from qc.ir.trained import LearnedWeight
@@ -38,7 +38,12 @@ class KernelWeight:
         return np.asarray(self.reach + np.abs(bias) > _INT32_MAX)
 
 
-def for_kernel(item: Weighted, weight: LearnedWeight, top: int, factors: Array | None = None) -> KernelWeight:
+def weight_name(item: Weighted) -> str:
+    """Its key in `Trained.weights`."""
+    return name_of(data_input(item.node, item.index))
+
+
+def for_kernel(item: Weighted, weight: LearnedWeight, top: int, factors: Array | None) -> KernelWeight:
     """The weight for inputs with codes up to `top`, and with its rows multiplied by `factors`.
 
     int8 is faster, but x86 without VNNI adds two of its products in a saturating int16. Training knows nothing of

@@ -10,8 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qc.ir.builder import Builder
-from qc.ir.graph import Array, dims, op_of
+from qc.ir.graph import Array, op_of
 from qc.passes.modify.nms.config import Decoder, NmsConfig
+from qc.passes.modify.nms.heads import grid_of
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,7 @@ class _Scale:
 
     @property
     def grid(self) -> tuple[int, int]:
-        shape = dims(next(iter(self.heads.values()))) or ()
-        return shape[2] or 0, shape[3] or 0
+        return grid_of(next(iter(self.heads.values())))
 
     @property
     def cells(self) -> int:

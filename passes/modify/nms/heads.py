@@ -8,12 +8,13 @@ import onnx_ir as ir
 
 from qc.ir.errors import InputError, abridge
 from qc.ir.formats import layout_of
-from qc.ir.graph import dims, dims_text, name_of, op_of, prune, reads
-from qc.ir.module import OUTPUT_LAYER, Fact, Layer, Module
+from qc.ir.graph import dims, dims_text, op_of, prune, reads
+from qc.ir.module import OUTPUT_LAYER, Fact, Module
 from qc.ir.selector import Pattern
 from qc.ir.weighted import linear
 from qc.passes.context import Context
 from qc.passes.manager import Pass
+from qc.passes.modify.layers import add_output
 from qc.passes.modify.nms.config import Decoder, NmsConfig
 
 
@@ -53,18 +54,6 @@ def image_size(module: Module, config: NmsConfig) -> tuple[int, int]:
     raise InputError("nms_postprocess needs an image input of fixed size", config.span, "pass --input-shape")
 
 
-def add_output(module: Module, value: ir.Value, name: str) -> ir.Value:
-    layer = f"{OUTPUT_LAYER}{len(module.graph.outputs) + 1}"
-    node = ir.node("Identity", [value], name=module.names.fresh(layer))
-    result = node.outputs[0]
-    result.name, result.type, result.shape = name, value.type, value.shape
-    module.graph.append(node)
-    module.graph.outputs.append(result)
-    module.layers[layer] = Layer(layer, OUTPUT_LAYER)
-    module.membership[name_of(node)] = layer
-    return result
-
-
 class _Finder:
     def __init__(self, module: Module, config: NmsConfig, size: tuple[int, int]) -> None:
         self.module, self.config, self.size = module, config, size
@@ -75,15 +64,15 @@ class _Finder:
 
     def heads(self, index: int, decoder: Decoder) -> list[ir.Value]:
         found = {role: self._named(decoder, role, name) for role, name in decoder.layers.items() if name}
-        grid = next((_grid(value) for value in found.values()), None)
+        grid = next((grid_of(value) for value in found.values()), None)
         if decoder.stride:
             grid = self._grid_at(decoder.stride)
         elif grid is None:
-            grids = sorted({_grid(value) for value in self.last.values()}, reverse=True)
+            grids = sorted({grid_of(value) for value in self.last.values()}, reverse=True)
             grid = grids[index] if index < len(grids) else (0, 0)
         for role in decoder.layers:
             found[role] = found.get(role) or self._by_shape(decoder, role, grid)
-        if len({_grid(value) for value in found.values()}) > 1:
+        if len({grid_of(value) for value in found.values()}) > 1:
             raise InputError(
                 f"the layers {abridge(decoder.layers.values())} differ in size", self.config.span, self._advice()
             )
@@ -144,7 +133,8 @@ class _Finder:
         )
 
 
-def _grid(value: ir.Value) -> tuple[int, int]:
+def grid_of(value: ir.Value) -> tuple[int, int]:
+    """The rows and columns of a head."""
     shape = dims(value) or ()
     return shape[2] or 0, shape[3] or 0
 

@@ -12,10 +12,10 @@ from qc.ir.module import Fact, Module
 from qc.ir.shapes import infer_shapes
 from qc.passes.context import Context
 from qc.passes.manager import Pass
-from qc.passes.modify.layers import add_layer
+from qc.passes.modify.layers import add_layer, add_output
 from qc.passes.modify.nms.config import NmsConfig
 from qc.passes.modify.nms.decode import decode
-from qc.passes.modify.nms.heads import add_output, image_size
+from qc.passes.modify.nms.heads import image_size
 
 _SCATTER_ADD_OPSET = 16
 

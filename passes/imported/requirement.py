@@ -1,0 +1,41 @@
+"""Holds a model that came quantized against the script's requirement."""
+
+from dataclasses import dataclass
+
+from qc.ir.errors import RequirementError
+from qc.ir.module import Module
+from qc.passes.context import Context
+from qc.passes.imported.survey import unfused_session
+from qc.passes.manager import Pass
+from qc.passes.precision.requirement import Requirement
+from qc.runtime.lowering import lower
+
+
+@dataclass(frozen=True)
+class CheckRequirement(Pass):
+    """There is nothing to search: the model meets the bounds as it was trained, or does not."""
+
+    name = "check-requirement"
+
+    wanted: Requirement
+    source_bytes: int
+
+    def run(self, module: Module, ctx: Context) -> None:
+        wanted, referee = self.wanted, ctx.referee
+        session = unfused_session(module) if referee and module.target.gpu else None
+        fidelity, metric = referee.score(module, session) if referee and wanted.on_accuracy else None, None
+        if referee and wanted.metric:
+            names = list(module.judged())
+            pairs = list(referee.results(module, session))
+            want, got = (
+                [{n: a for n, a in zip(names, pair[side], strict=True) if a is not None} for pair in pairs]
+                for side in (0, 1)
+            )
+            metric = float(wanted.metric(want, got))
+        snr, agreement = (fidelity.snr, fidelity.agreement) if fidelity else (None, None)
+        if missed := wanted.misses(snr, agreement, lower(module).size / self.source_bytes, metric):
+            raise RequirementError(
+                f"the model misses {', '.join(missed)}, and keeps the precision that it came with",
+                wanted.span,
+                "relax the bound, or compile the float model",
+            )
