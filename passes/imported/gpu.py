@@ -18,8 +18,6 @@ from qc.passes.imported.codes import rounds_as_kernels_do
 from qc.passes.imported.record import Choices, Quantizers, check_layer, record_layers
 from qc.passes.imported.weights import Unfit
 from qc.passes.manager import Pass
-from qc.runtime.conformance import violations
-from qc.runtime.lowering import lower
 
 _ZERO = np.zeros((), np.int8)
 
@@ -66,9 +64,6 @@ class UseSymmetricPairs(Pass):
                 f"run this file only on {target.name}",
                 fix="compile it with --target cpu for the CPU",
             )
-        if foreign := violations(lower(module), target):
-            listed = abridge(f"{each.node} ({each.problem})" for each in foreign)
-            ctx.reporter.warn(f"target {target.name} cannot run {listed}, and leaves that to another provider")
 
 
 def _fits_int8(quantizer: Quantizer) -> bool:

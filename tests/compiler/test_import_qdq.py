@@ -295,6 +295,12 @@ def test_tensorrt_gets_symmetric_pairs(lab):
     assert report.fidelity.snr > 90 and len(report.warnings) == 1 and "conv1, fc1 can saturate" in report.warnings[0]
 
 
+def test_an_op_that_the_target_lacks_is_warned_of_once(lab):
+    text = f"g (float[N,4] x) => (float[N,4] y) {{ {pair('r', 'x')} y = Atan(r) }}"
+    (warning,) = lab.compile(parse(text, s=F(0.1), z=np.int8(0)), target="cuda").warnings
+    assert "target cuda cannot run" in warning and "(Atan)" in warning
+
+
 def test_cuda_gets_small_weights(lab):
     report = lab.compile(residual(), target="cuda")
     assert_faithful(residual(), report, IMAGES)
