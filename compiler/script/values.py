@@ -9,7 +9,9 @@ from qc.compiler.script.parse import Source, Value
 from qc.ir.errors import InputError, suggest
 from qc.ir.selector import Pattern, Selector
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_GLOB_PART = re.compile(r"(?:^|,)((?:\[[^\[\]]*\]|[^,])*)")
+"""What stands between commas. A comma in square brackets is one of a set of characters."""
 _LARGEST = 3e38
 _TRUE, _FALSE = ("true", "enabled"), ("false", "disabled")
 
@@ -21,7 +23,7 @@ class Type:
 
 
 def _wrong(value: Value, source: Source, wanted: str, fix: str = "") -> InputError:
-    found = "a list" if value.form == "list" else f"'{value.text}'"
+    found = "a list" if value.form == "list" else f"'{value.text[:80]}'"
     return InputError(f"expected {wanted}, not {found}", source.span(value.token), fix)
 
 
@@ -99,7 +101,7 @@ def _selector(value: Value, source: Source) -> Selector:
         if item.form == "word" and "*" in item.text:
             raise InputError("a glob needs braces", span, f"write {{{item.text}}}")
         if item.form == "glob":
-            patterns += [Pattern("glob", part.strip(), span) for part in re.split(r",(?![^\[]*\])", item.text)]
+            patterns += [Pattern("glob", part.strip(), span) for part in _GLOB_PART.findall(item.text)]
         else:
             patterns.append(Pattern("onnx" if item.form == "string" else "name", item.text, span))
     if not patterns:
