@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -16,6 +16,8 @@ from qc.ir.errors import InputError, MachineError, QcError
 StrPath: TypeAlias = str | os.PathLike[str]
 SCRATCH_TAG = "QC_SCRATCH_TAG"
 """An environment variable. It marks a process's scratch folders, so that whoever kills it can remove them."""
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def read_text(path: Path, what: str, limit: int) -> str:
@@ -47,6 +49,13 @@ def _likely_encodings(raw: bytes) -> tuple[str, ...]:
     return "utf-8-sig", "cp1252"
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    """For a file that could not be read as what it should be: a clone without Git LFS is a common cause."""
+    with suppress(OSError), path.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError("this is a Git LFS pointer", str(path), "fetch the real file with `git lfs pull`")
+
+
 def relative(path: Path, folder: Path) -> str:
     """By the names alone, and with forward slashes. Absolute only if the path is on another drive."""
     try:
@@ -68,11 +77,13 @@ def sha256(paths: Iterable[Path]) -> str:
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse now an output that could not be written after the work, or that would destroy an input."""
     try:
-        if path.is_dir():
+        # Where `new/../model.onnx` will lead once its folders are made.
+        target = path if path.exists() else Path(os.path.realpath(path))
+        if target.is_dir():
             raise InputError("the output is a folder", str(path), "give a file name")
-        if path.exists() and not path.is_file():
+        if target.exists() and not target.is_file():
             raise InputError("the output is not a regular file", str(path), "give a file name")
-        if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        if target.exists() and any(source.exists() and target.samefile(source) for source in inputs):
             raise InputError("the output would overwrite an input", str(path), "choose another name with -o")
         tempfile.TemporaryFile(dir=next(folder for folder in path.absolute().parents if folder.exists())).close()
     except OSError as error:
@@ -113,6 +124,6 @@ def write_text(path: Path, text: str) -> None:
 
 
 def _write_error(error: OSError, path: Path) -> QcError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if error.errno in DISK_FULL:
         return MachineError(f"cannot write: {error.strerror}", str(path), "free some space, or write elsewhere")
     return InputError(f"cannot write there: {error.strerror}", str(path), "choose another place")

@@ -7,16 +7,16 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from qc.ir.errors import InputError
+from qc.ir.errors import InputError, MachineError
 from qc.ir.graph import Array
-from qc.runtime.files import staged
+from qc.runtime.files import DISK_FULL, refuse_lfs_pointer, staged
 
 _ZIP_HEADER = struct.Struct("<26xHH")
 
@@ -45,7 +45,8 @@ class Spool:
         self._file = tempfile.TemporaryFile(prefix="qc-")  # noqa: SIM115
 
     def __del__(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # On a full disk, closing tries once more to write what is buffered.
+            self._file.close()
 
     def add(self, array: Array) -> Stack:
         offset = self._file.seek(0, 2)
@@ -73,6 +74,9 @@ def open_arrays(path: Path) -> dict[str, Stack]:
             shape, dtype, fortran = _header(stream, path, path.stat().st_size)
             return {"": _stack(lambda: path.open("rb"), stream.tell(), shape, dtype, fortran)}
     except OSError as error:
+        if error.errno in DISK_FULL:
+            message = f"cannot unpack the samples into a temporary file: {error.strerror}"
+            raise MachineError(message, str(path), "free some space, or set TMPDIR") from None
         raise InputError(f"cannot read the samples: {error.strerror}", str(path), "check the path") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, struct.error, NotImplementedError, RuntimeError) as error:
         raise InputError(f"the archive is damaged: {error}", str(path), "save it again with numpy.savez") from None
@@ -116,6 +120,7 @@ def _header(stream: IO[bytes], path: Path, size: int) -> tuple[tuple[int, ...], 
             stream
         )
     except Exception:  # numpy lets the errors of Python's tokenizer through.
+        refuse_lfs_pointer(path)
         fix = "give an .npy, an .npz, or a folder of those or of images; pickles are never read"
         raise InputError("this is not a numpy array", str(path), fix) from None
     if dtype.hasobject:

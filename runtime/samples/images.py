@@ -9,6 +9,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from qc.ir.errors import InputError
 from qc.ir.graph import Array, dims_text
 from qc.ir.inputs import PACKED, InputFormat
+from qc.runtime.files import refuse_lfs_pointer
 from qc.runtime.samples.color import encode_frame, frame_size
 
 SUFFIXES = frozenset({".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
@@ -32,7 +33,11 @@ def image_channels(expected: InputFormat, place: str) -> int:
 def load_image(path: Path, expected: InputFormat, fit: str) -> Array:
     """One uint8 sample in the input's layout and colour format, with a batch axis."""
     image = _decode(path, {1: "L", 3: "RGB", 4: "RGBA"}[image_channels(expected, str(path))])
-    pixels = np.asarray(_fit(image, *frame_size(expected), fit))
+    size = _size(image, *frame_size(expected))
+    if size[0] * size[1] > MAX_PIXELS:
+        message = f"at the model's size the image would have more than {MAX_PIXELS:,} pixels"
+        raise InputError(message, str(path), "remove it, or fix both sides with --input-shape")
+    pixels = np.asarray(_fit(image, size, fit))
     pixels = pixels[..., None] if pixels.ndim == 2 else pixels
     if pixels.shape[-1] == 3:
         pixels = encode_frame(pixels, expected.color)
@@ -45,25 +50,42 @@ def _decode(path: Path, mode: str) -> Image.Image:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as opened:
             if opened.width * opened.height > MAX_PIXELS:
                 raise too_large
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):  # Pillow would clip 16-bit gray at 255.
-                image = Image.fromarray(np.rint(np.clip(np.asarray(image), 0, 65535) / 257).astype(np.uint8))
-            return image.convert(mode)
+            ImageOps.exif_transpose(opened, in_place=True)
+            return (_eight_bits(opened, path) if opened.mode.startswith(("I", "F")) else opened).convert(mode)
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        cause = "it is damaged, or no image" if isinstance(error, UnidentifiedImageError) else error
+        refuse_lfs_pointer(path)
+        unknown = f"it is damaged, or none of {', '.join(_FORMATS)}"
+        cause = unknown if isinstance(error, UnidentifiedImageError) else getattr(error, "strerror", None) or error
         raise InputError(f"cannot read the image: {cause}", str(path), "remove or replace it") from None
 
 
-def _fit(image: Image.Image, height: int | None, width: int | None, fit: str) -> Image.Image:
-    """An open side follows the picture's proportions."""
+def _eight_bits(image: Image.Image, path: Path) -> Image.Image:
+    """Pillow would clip deeper gray at 255. Floats and signed integers have no agreed value for white."""
+    pixels = np.asarray(image)
+    low, high = pixels.min(), pixels.max()
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+        pixels = pixels / np.float32(257)
+    elif not (low >= 0 and (high == 0 or 1 < high <= 255)):
+        message = f"the image holds {pixels.dtype} from {low:g} to {high:g}, and not pixels of 0 to 255"
+        raise InputError(message, str(path), "save it with 8 or 16 bits, or give the samples as an .npy")
+    return Image.fromarray(np.rint(pixels).astype(np.uint8))
+
+
+def _size(image: Image.Image, height: int | None, width: int | None) -> tuple[int, int]:
+    """Width and height for the model. An open side follows the picture's proportions."""
     if height is None and width is None:
-        return image
-    size = (
+        return image.size
+    return (
         width or max(1, round(image.width * (height or 0) / image.height)),
         height or max(1, round(image.height * (width or 0) / image.width)),
     )
+
+
+def _fit(image: Image.Image, size: tuple[int, int], fit: str) -> Image.Image:
+    if size == image.size:
+        return image
     if fit == "crop":
         return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
     if fit == "letterbox":

@@ -1,3 +1,4 @@
+import os
 import pickle
 
 import numpy as np
@@ -96,6 +97,32 @@ def test_pickles_and_truncated_files_are_refused(tmp_path):
             read(tmp_path / name)
 
 
+class Trap:
+    """Unpickling it makes a folder."""
+
+    def __init__(self, folder):
+        self.folder = str(folder)
+
+    def __reduce__(self):
+        return os.mkdir, (self.folder,)
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed, lambda file, data: pickle.dump(data, file)])
+def test_nothing_is_unpickled(tmp_path, save):
+    with (tmp_path / "a.npy").open("wb") as file:
+        save(file, np.array([Trap(tmp_path / "sprung")]))
+    with pytest.raises(InputError, match="pickle"):
+        read(tmp_path / "a.npy")
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize("given", [np.uint8, np.int32, np.float64])
+@pytest.mark.parametrize("wanted", ["float32", "float16", "int64", "uint8"])
+def test_types_are_adapted(given, wanted):
+    data = read(PIXELS.astype(given), InputFormat("x", wanted, (None, 6, 8, 3)))
+    assert data.dtype == wanted and np.array_equal(data, PIXELS[None])
+
+
 def test_an_untidy_image_folder_reads_as_the_equivalent_array(tmp_path):
     (tmp_path / "sub").mkdir()
     image, gray = Image.fromarray(PIXELS), PIXELS[..., 0]
@@ -113,6 +140,43 @@ def test_an_untidy_image_folder_reads_as_the_equivalent_array(tmp_path):
     np.testing.assert_array_equal(read(tmp_path), np.stack(expected).transpose(0, 3, 1, 2))
     (tmp_path / "broken.jpg").write_text("no picture")
     with pytest.raises(InputError, match=r"broken\.jpg"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp", "jpg"])
+@pytest.mark.parametrize(
+    ("tag", "stored"),
+    [(2, PIXELS[:, ::-1]), (3, PIXELS[::-1, ::-1]), (5, PIXELS.swapaxes(0, 1)), (8, np.rot90(PIXELS, -1))],
+    ids=["mirrored", "upside down", "transposed", "turned"],
+)
+def test_images_are_turned_upright(tmp_path, suffix, tag, stored):
+    exif = Image.Exif()
+    exif[0x0112] = tag
+    exact = {"jpg": {"quality": 100, "subsampling": 0}, "webp": {"lossless": True}}.get(suffix, {})
+    Image.fromarray(stored).save(tmp_path / f"a.{suffix}", exif=exif, **exact)
+    np.testing.assert_allclose(read(tmp_path)[0].transpose(1, 2, 0), PIXELS, atol=4 * (suffix == "jpg"))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "factor"),
+    [("a.tif", "<u2", 257), ("a.tif", ">u2", 257), ("a.pgm", "i4", 257), ("a.tif", "i4", 1), ("a.tif", "f4", 1)],
+)
+def test_gray_of_more_than_8_bits(tmp_path, name, dtype, factor):
+    Image.fromarray((PIXELS[..., 0].astype(int) * factor).astype(dtype)).save(tmp_path / name)
+    np.testing.assert_array_equal(read(tmp_path)[0], [PIXELS[..., 0]] * 3)
+
+
+@pytest.mark.parametrize("pixels", [np.float32([[0, 1]]), np.float32([[9, np.nan]]), np.int32([[-1000, 3000]])])
+def test_an_image_with_no_known_white_is_refused(tmp_path, pixels):
+    Image.fromarray(pixels).save(tmp_path / "a.tif")
+    with pytest.raises(InputError, match=r"a\.tif.*not pixels of 0 to 255"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.jpg"])
+def test_samples_that_git_lfs_has_not_fetched(tmp_path, name):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(InputError, match="git lfs pull"):
         read(tmp_path)
 
 
@@ -134,6 +198,9 @@ def test_letterbox_fills_the_bottom_and_crop_keeps_the_centre(tmp_path):
         "a.png\t7\nb.png\t3\n".encode("utf-16"),
         b"eval/a.png 7\neval/b.png 3\n",
         b'"a","7"\n"b","3"\n',
+        b"7.000\n3.000\n",
+        b",image,category\n0,b.png,3\n1,a.png,7\n",
+        b"file,class,label,fold\nb.png,cat,3,0\na.png,dog,7,1\n",
     ],
 )
 def test_labels_as_people_save_them(tmp_path, content):
@@ -145,9 +212,33 @@ def test_labels_as_people_save_them(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("1\n2\n", "2 labels for 5 samples"), ("1\ncat\n", r"labels\.txt:2"), ("file,label\na,NaN\n", r"labels\.txt:2")],
+    [
+        ("1\n2\n", "2 labels for 5 samples"),
+        ("1\ncat\n", r"labels\.txt:2"),
+        ("file,label\na,NaN\n", r"labels\.txt:2"),
+        ("image,category,fold\na,7,0\n", r"labels\.txt:2.*several numbers"),
+        ("1\n2\n1.000\n3\n4\n", r"labels\.txt:3.*may be class 1 or 1000"),
+    ],
 )
 def test_wrong_labels_are_named(tmp_path, content, message):
     (tmp_path / "labels.txt").write_text(content)
     with pytest.raises(InputError, match=message):
         read_labels(tmp_path / "labels.txt", open_samples(DATA, [IMAGE], Reporter()))
+
+
+def test_labels_find_files_whose_accents_are_spelled_apart(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "cafe\u0301.png")
+    (tmp_path / "labels.csv").write_text("caf\u00e9.png,4", encoding="utf-8")
+    assert read_labels(tmp_path / "labels.csv", open_samples(tmp_path, [IMAGE], Reporter())) == [4]
+
+
+def test_a_label_does_not_serve_a_namesake_in_another_folder(tmp_path):
+    for name in ("cat", "dog"):
+        (tmp_path / name).mkdir()
+        Image.fromarray(PIXELS).save(tmp_path / name / "1.png")
+    samples, labels = open_samples(tmp_path, [IMAGE], Reporter()), tmp_path / "labels.csv"
+    labels.write_text("val/dog/1.png,5\nval/cat/1.png,4")
+    assert read_labels(labels, samples) == [4, 5]
+    labels.write_text("val/cat/1.png,4")
+    with pytest.raises(InputError, match=r"no label for 'dog/1\.png'"):
+        read_labels(labels, samples)
