@@ -1,12 +1,18 @@
 """Kinds of model that trip up other quantizers. The forms of layers are in `tests/runtime/test_lowering.py`."""
 
+import gzip
+import io
+import os
+import tarfile
+import zipfile
+
 import numpy as np
 import onnx
 import psutil
 import pytest
 from onnx import helper, numpy_helper
 
-from graphs import LEVEL_0, assert_same_outputs, cnn, normal, parse, run, session, snr
+from graphs import ALL_FLOAT, LEVEL_0, PLAIN, assert_same_outputs, cnn, kernels, normal, parse, run, session, snr
 from qc.compiler import InputError, compile_model
 from qc.compiler.frontend.load import LoadOptions, load
 from qc.runtime import evaluate
@@ -169,11 +175,8 @@ def test_mapped_weights_are_read_again_once_their_pages_are_released(lab, monkey
     assert_same_outputs(cnn(), module, UNSEEN)
 
 
-def test_two_runs_share_a_folder_and_the_models_own_is_left_alone(lab):
-    (lab.folder / "models").mkdir()
-    source = lab.folder / "models" / "m.onnx"
-    onnx.save(cnn(), source, save_as_external_data=True, location="m.bin", size_threshold=0)
-    before = source.parent.stat().st_mtime_ns
+def test_two_runs_share_a_folder_and_the_models_own_is_left_alone(lab, external):
+    source, before = external, external.parent.stat().st_mtime_ns
 
     def samples():
         """The second run starts and ends while the first is at work."""
@@ -184,3 +187,201 @@ def test_two_runs_share_a_folder_and_the_models_own_is_left_alone(lab):
     assert sorted(path.name for path in (lab.folder / "out").iterdir()) == ["a.json", "a.onnx", "b.json", "b.onnx"]
     assert (lab.folder / "out" / "a.onnx").read_bytes() == (lab.folder / "out" / "b.onnx").read_bytes()
     assert source.parent.stat().st_mtime_ns == before
+
+
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min, -1e4])
+@pytest.mark.parametrize("masking", ["Add(s, mask)", "Where(keep, s, masked)"])
+def test_a_mask_that_the_model_holds(lab, masked, masking):
+    keep = np.tri(8, dtype=bool)
+    model = parse(
+        f"g (float[N,3,8,8] x) => (float[N,4,8,8] y) {{ s = Conv(x, w) m = {masking} p = Softmax(m) y = Conv(p, v) }}",
+        w=(8, 3, 1, 1),
+        v=(4, 8, 1, 1),
+        keep=keep,
+        masked=np.float32(masked),
+        mask=np.where(keep, 0, masked).astype(np.float32),
+    )
+    report = lab.compile(model, CALIB, LEVEL_0)
+    assert [each.integer for each in report.layers] == [True, True]
+    assert snr(run(model, UNSEEN), run(report.output, UNSEEN)) > 30
+
+
+@pytest.mark.parametrize(
+    ("shape", "layer", "weight"),
+    [
+        ((5, 9), "Conv", (8, 5, 3)),
+        ((3, 4, 4, 4), "Conv", (8, 3, 2, 2, 2)),
+        ((5, 4, 4), "Conv", (8, 5, 3, 3)),
+        ((33,), "Gemm", (33, 8)),
+        ((5, 33), "MatMul", (33, 8)),
+    ],
+)
+def test_last_layers_of_every_rank_do_not_saturate(lab, shape, layer, weight):
+    sizes = ",".join(map(str, shape))
+    text = f"g (float[N,{sizes}] x) => (float[N{',?' * len(shape)}] y) {{ y = {layer}(x, w) }}"
+    model = parse(text, w=1 + normal(*weight) / 50)
+    samples = np.random.default_rng(0).uniform(0.5, 1, (40, *shape)).astype(np.float32)
+    report = lab.compile(model, samples, PLAIN)
+    assert report.layers[0].integer and not {"Conv", "Gemm", "MatMul"} & set(kernels(report.output))
+    np.testing.assert_allclose(run(report.output, samples), run(report.output, samples, optimize=False), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("gain", "bias"), [(1e-9, 5), (0, 5), (0, 0), (1, -100)], ids=["tiny", "bias", "zero", "dead"])
+@pytest.mark.parametrize(
+    ("shape", "first", "weight"),
+    [
+        ("8", "a = Gemm(x, w, b)", (8, 8)),
+        ("5,8", "m = MatMul(x, w) a = Add(m, b)", (8, 8)),
+        ("8,8,8", "a = Conv <group = 8, pads = [1,1,1,1]> (x, w, b)", (8, 1, 3, 3)),
+    ],
+    ids=["gemm", "matmul", "depthwise"],
+)
+def test_tiny_and_dead_layers_have_sound_scales(lab, shape, first, weight, gain, bias):
+    model = parse(
+        f"g (float[N,{shape}] x) => (float[N,{shape}] y) {{ {first} r = Relu(a) z = MatMul(r, v) y = Add(z, x) }}",
+        w=normal(*weight) * np.float32(gain),
+        b=np.full(8, bias, np.float32),
+        v=(8, 8),
+    )
+    samples = normal(24, *map(int, shape.split(",")))
+    report = lab.compile(model, samples[:16], PLAIN)
+    graph = onnx.load(report.output).graph
+    read = {node.input[1] for node in graph.node if node.op_type.endswith("uantizeLinear")}
+    scales = [numpy_helper.to_array(tensor) for tensor in graph.initializer if tensor.name in read]
+    assert scales and all(np.all(np.isfinite(scale) & (scale > 0)) for scale in scales)
+    assert all(each.integer for each in report.layers)
+    np.testing.assert_allclose(run(report.output, samples[16:]), run(model, samples[16:]), atol=0.2)
+
+
+@pytest.mark.parametrize("opset", range(7, 13))
+def test_an_upgraded_opset_keeps_the_float_result(lab, opset):
+    model = parse(
+        """g (float[N,3,8,8] x) => (float[N,4,3,3] y) {
+            c = Conv(x, w) n = BatchNormalization(c, one, one, one, one) d = Dropout(n)
+            p = AveragePool <kernel_shape = [2,2], strides = [2,2]> (d) u = Unsqueeze <axes = [1]> (p)
+            s = Squeeze <axes = [1]> (u) y = Softmax <axis = 1> (s)
+        }""",
+        opset,
+        w=(4, 3, 3, 3),
+        one=np.float32([1, 2, 3, 4]),
+    )
+    report = lab.compile(model, script=ALL_FLOAT)
+    assert report.opset >= 13 and snr(run(model, UNSEEN), run(report.output, UNSEEN)) > 100
+
+
+@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_recurrent_layers_shrink_and_take_any_length(lab, op, gates):
+    model = parse(
+        "g (float[T,1,48] x) => (float[T,2,1,48] y)"
+        f'{{ y = {op} <hidden_size = 48, direction = "bidirectional"> (x, w, r) }}',
+        w=normal(2, 48 * gates, 48) / 7,
+        r=normal(2, 48 * gates, 48, seed=1) / 14,
+    )
+    report, unseen = lab.compile(model, [normal(3 + n % 3, 1, 48, seed=n) for n in range(8)]), normal(11, 1, 48, seed=9)
+    assert report.size_ratio < 0.35 and snr(run(model, unseen), run(report.output, unseen)) > 30
+
+
+def test_a_loop_runs_faithfully_and_its_weights_shrink(lab):
+    model = parse(
+        """g (float[1,64] x, int64 times) => (float[1,64] y) {
+            y = Loop <body = b (int64 i, bool go, float[1,64] h) => (bool on, float[1,64] n) {
+                on = Identity(go) m = MatMul(h, w) n = Tanh(m)
+            }> (times, , x)
+        }""",
+        w=(64, 64),
+    )
+    report = lab.compile(model, {"x": normal(16, 64), "times": np.array(2)})
+    feed = {"x": normal(1, 64, seed=1), "times": np.array(4)}
+    assert report.size_ratio < 0.4 and snr(run(model, feed), run(report.output, feed)) > 30
+
+
+def test_names_that_clash_become_unique_and_stable(lab):
+    """The source takes the very names that a compile of it makes up."""
+    made = onnx.load(lab.compile(cnn(), CALIB, LEVEL_0).output).graph
+    model = cnn()
+    inner = [node.output[0] for node in model.graph.node[:-1]] + [tensor.name for tensor in model.graph.initializer]
+    taken = [name for node in made.node for name in node.output if name not in (*inner, "y")]
+    renamed = dict(zip(inner, taken[: len(inner)], strict=True))
+    for node, name in zip(model.graph.node, ["", "", "层", "层", *(node.name for node in made.node)], strict=False):
+        node.name = name
+        for names in (node.input, node.output):
+            names[:] = [renamed.get(name, name) for name in names]
+    for tensor in model.graph.initializer:
+        tensor.name = renamed[tensor.name]
+    first, second = (onnx.load(lab.compile(model, CALIB, LEVEL_0).output) for _ in range(2))
+    nodes = [node.name for node in first.graph.node]
+    assert first == second and all(nodes) and len(set(nodes)) == len(nodes)
+    assert snr(run(cnn(), UNSEEN), run(first, UNSEEN)) > 30
+
+
+def _packed(kind):
+    stream = io.BytesIO()
+    if kind == "tar":
+        with tarfile.open(fileobj=stream, mode="w") as archive:
+            archive.addfile(tarfile.TarInfo("model.hn"))
+    else:
+        with zipfile.ZipFile(stream, "w") as archive:
+            archive.writestr(kind, "")
+    return stream.getvalue()
+
+
+NO_MODELS = {
+    "PyTorch": _packed("archive/data.pkl"),
+    "pickle": b"\x80\x02}q\x00.",
+    "zip archive": _packed("model.onnx"),
+    "tar archive": _packed("tar"),
+    "gzip": gzip.compress(b"model"),
+    "Keras": b"\x89HDF\r\n\x1a\n",
+    "TensorFlow": b"\x1c\0\0\0TFL3",
+    "Runtime's own format": b"\x14\0\0\0ORTM",
+    "GGUF": b"GGUF\3\0\0\0",
+    "text form": b"<\n   ir_version: 10,",
+    "web page": b"\n\n<!DOCTYPE html>",
+}
+
+
+@pytest.mark.parametrize("words", NO_MODELS)
+def test_a_file_that_is_only_named_onnx_is_known_by_its_content(lab, words):
+    (lab.folder / "m.onnx").write_bytes(NO_MODELS[words])
+    with pytest.raises(InputError, match=f"this is .*{words}"):
+        lab.compile(lab.folder / "m.onnx")
+
+
+def test_a_folder_is_no_model(lab):
+    with pytest.raises(InputError, match="this is a folder"):
+        lab.compile(lab.folder)
+
+
+@pytest.fixture
+def external(lab):
+    """A model in a folder of its own, with its weights in `m.bin`."""
+    (lab.folder / "models").mkdir()
+    onnx.save(cnn(), lab.folder / "models" / "m.onnx", save_as_external_data=True, location="m.bin", size_threshold=0)
+    return lab.folder / "models" / "m.onnx"
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "words"),
+    [
+        (lambda moved, data: data.write_bytes(moved.read_bytes()[:-1]), "truncated"),
+        (lambda moved, data: data.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS"),
+        (os.symlink, "link to a file outside"),
+        (os.link, "hard link"),
+    ],
+    ids=["truncated", "lfs", "symbolic link", "hard link"],
+)
+def test_a_data_file_that_cannot_serve_is_named(lab, external, stand_in, words):
+    data = external.with_suffix(".bin")
+    stand_in(data.rename(lab.folder / "moved.bin"), data)
+    for attempt in (lambda: lab.compile(external), lambda: evaluate(external, external, UNSEEN)):
+        with pytest.raises(InputError, match=rf"m\.bin.*{words}"):
+            attempt()
+
+
+def test_data_files_are_found_from_another_folder(lab, external, monkeypatch):
+    monkeypatch.setattr("qc.runtime.program.SINGLE_FILE_LIMIT", 0)
+    monkeypatch.chdir(lab.folder)
+    compile_model("models/m.onnx", calib=CALIB, script=lab.script(LEVEL_0), output="out/q.onnx")
+    moved = (lab.folder / "out").rename(lab.folder / "moved")
+    monkeypatch.chdir(external.parent)
+    assert (moved / "q.onnx.data").stat().st_size and evaluate("m.onnx", "../moved/q.onnx", UNSEEN).snr > 30

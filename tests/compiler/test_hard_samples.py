@@ -1,10 +1,13 @@
-"""Samples that are no stack of equal, finite rows."""
+"""Samples that are no small stack of equal, finite rows."""
+
+import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
-from graphs import LEVEL_0, normal, parse, run, sentences, snr, transformer
+from graphs import LEVEL_0, cnn, normal, parse, run, sentences, snr, transformer
 from qc import runtime
 from qc.compiler import InputError
 
@@ -75,3 +78,35 @@ def test_a_sequence_on_the_first_axis_is_one_sample(lab, text, shape):
 def test_an_input_that_is_always_empty(lab):
     model = parse("g (float[0,3] x) => (float[0,4] y) { y = MatMul(x, w) }", w=(3, 4))
     assert run(lab.compile(model, [normal(0, 3)]).output, normal(0, 3)).shape == (0, 4)
+
+
+def test_a_folder_of_images_gives_the_model_that_their_array_does(lab):
+    pixels = np.random.default_rng(0).integers(0, 256, (16, 8, 8, 3), np.uint8)
+    (lab.folder / "photos").mkdir()
+    for index, each in enumerate(pixels):
+        Image.fromarray(each).convert(["RGB", "RGBA", "CMYK"][index % 3]).save(lab.folder / f"photos/{index:02}.TIF")
+    script = LEVEL_0 + "normalization([124], [58])"
+    first, second = (onnx.load(lab.compile(cnn(), calib, script).output) for calib in (lab.folder / "photos", pixels))
+    assert first.graph == second.graph
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez_compressed])
+def test_ten_times_the_samples_take_the_same_memory(lab, save):
+    """numpy reports its arrays to tracemalloc. The first compile pays for the imports."""
+    model = parse(
+        "g (float[N,8,64,64] x) => (float[N,4,?,?] y) { c = Conv <strides = [4,4]> (x, w) y = Conv(c, v) }",
+        w=(8, 8, 1, 1),
+        v=(4, 8, 1, 1),
+    )
+    samples, peaks = normal(160, 8, 64, 64).round(), []
+    for size in (4, 16, 160):
+        with (lab.folder / "samples").open("wb") as file:
+            save(file, samples[:size])
+        tracemalloc.start()
+        try:
+            script = LEVEL_0 + f"model_optimization_config(calibration, calibset_size={size})"
+            assert lab.compile(model, lab.folder / "samples", script).fit_samples > 0.7 * size
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    assert peaks[2] - peaks[1] < samples.nbytes / 10

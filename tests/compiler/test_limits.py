@@ -12,8 +12,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from PIL import Image
 
 from graphs import apply, cnn, normal, op_types, parse
+from qc.compiler import InputError, check_script
 from qc.passes.canonicalize.constants import FoldConstants
 
 _CAPPED = """
@@ -33,8 +35,13 @@ CASES = {
     "script nesting": ("check nested.alls", "nested more than 32"),
     "job file size": ("batch large.toml", "4 MB"),
     "job file nesting": ("batch nested.toml", "nested too deeply"),
+    "jobs": ("batch many.toml", "10,000 jobs"),
+    "nms config": ("check nms.alls", "1 MB"),
     "labels": ("eval cnn.onnx cnn.onnx --data x.npy --labels large.txt", "64 MB"),
     "image": ("compile cnn.onnx --calib images", "150,000,000 pixels"),
+    "image at the model's width": ("compile open.onnx --calib thin", "150,000,000 pixels"),
+    "device": ("compile /dev/zero", "pipe or device"),
+    "opset": ("compile old.onnx", "starts at 7"),
     "samples": ("compile cnn.onnx --calib claims.npy", "truncated"),
     "subgraphs": ("compile nested.onnx", "nested more than 24"),
     "functions": ("compile functions.onnx", "2,000,000 nodes"),
@@ -68,6 +75,8 @@ def _models():
     return {
         "cnn": cnn(),
         "nested": parse(f"g (float[1] x, bool c) => (float[1] y25) {{ {branch} }}"),
+        "open": parse("g (float[1,3,H,64] x) => (float[1,4,H,64] y) { y = Conv(x, w) }", w=(4, 3, 1, 1)),
+        "old": parse("g (float[1] x) => (float[1] y) { y = Relu(x) }", 6),
         "functions": functions,
         "sparse": sparse,
         "filled": parse(filled, s=np.int64([1 << 20, 1 << 20])),
@@ -87,11 +96,15 @@ def refusals(tmp_path_factory):
     folder = tmp_path_factory.mktemp("limits")
     for name, model in _models().items():
         onnx.save(model, folder / f"{name}.onnx")
-    for name in ("large.alls", "large.toml", "large.txt"):
+    for name in ("large.alls", "large.toml", "large.txt", "large.json"):
         (folder / name).touch()
         os.truncate(folder / name, 2 << 30)
     (folder / "nested.alls").write_text("normalization(" + "[" * 100_000)
     (folder / "nested.toml").write_text("job = " + "[" * 100_000)
+    (folder / "many.toml").write_text(f'[[job]]\nmodel = "cnn.onnx"\nseed = {list(range(10_001))}')
+    (folder / "nms.alls").write_text('nms_postprocess("large.json", yolov8)')
+    (folder / "thin").mkdir()
+    Image.new("1", (1, 100_000)).save(folder / "thin" / "a.png")
     (folder / "images").mkdir()
     (folder / "images" / "wide.png").write_bytes(_png_header(40_000, 40_000))
     np.save(folder / "x.npy", normal(2, 3, 8, 8))
@@ -123,3 +136,16 @@ def test_constants_that_double_are_folded_only_so_far(monkeypatch):
     assert op_types(apply(doubling(3), FoldConstants())) == ["Add"]
     module = apply(doubling(12), FoldConstants())
     assert sum(value.const_value.size for value in module.graph.initializers.values()) <= (1 << 14) + 2 * 1024
+
+
+def test_long_values_within_the_limit_are_read_in_one_pass(lab):
+    """A pattern that backtracks would need hours for these."""
+    with pytest.raises(InputError, match=r"not '1{80}'"):
+        check_script(lab.script(f"set_seed({'1' * 1_000_000}x)"))
+    script = f"quantization_param({{{('a' * 50 + ',') * 50_000}b}}, precision_mode=float)"
+    assert not check_script(lab.script(script))
+
+
+def test_commas_part_globs_except_in_a_set_of_characters(lab):
+    report = lab.compile(cnn(), script="quantization_param({conv[1,3], fc*}, precision_mode=float)")
+    assert [each.name for each in report.layers if each.precision == "float"] == ["conv1", "conv3", "fc1"]
