@@ -9,15 +9,14 @@ from qc.passes.analysis.findings import Suggestion
 from qc.passes.analysis.remedies import listed
 from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.context import Context
-from qc.passes.precision.compress import parameter_counts
 from qc.passes.precision.sensitivity import replan
+from qc.passes.speed.regions import losses_to_float, slow_regions
 from qc.runtime.lowering import lower, lower_float
 from qc.runtime.profile import layer_times, profile
 from qc.runtime.reporter import Reporter
 from qc.runtime.session import Feed, Session
 from qc.runtime.timing import race
 
-_SLOWER = 1.3
 _LEAST_SHARE = 0.05
 """Of the time. Less is not worth a change, and is within the error of a short measurement."""
 _RACE_SECONDS = 0.6
@@ -36,20 +35,21 @@ def measure_times(module: Module, ctx: Context) -> Times:
     """Empty if there are no samples and the model refuses made-up input."""
     try:
         feed = ctx.timing_feed(module)
-        ours, theirs = (layer_times(profile(make(module), feed, module.layers)) for make in (lower, lower_float))
+        ours = layer_times(profile(lower(module), feed, module.layers))
+        if module.trained:  # There is no float model to compare with.
+            return Times(ours)
+        times = Times(ours, layer_times(profile(lower_float(module), feed, module.layers)))
     except InputError:
         return Times()
-    times = Times(ours, theirs)
-    if module.trained:  # There is no float model to compare with.
-        return Times(ours)
     return replace(times, suggestion=_faster_in_float(module, ctx, times, feed) if ctx.fit else None)
 
 
 def _faster_in_float(module: Module, ctx: Context, times: Times, feed: Feed) -> Suggestion | None:
-    ours, theirs = times.quantized, times.exact
-    slow = [name for name in parameter_counts(module) if ours.get(name, 0) > _SLOWER * theirs.get(name, float("inf"))]
-    slow = [name for name in slow if module.plan.precision[name].mode != "float"]
-    if sum(ours[name] - theirs[name] for name in slow) <= _LEAST_SHARE * sum(ours.values()):
+    """The regions that `--tune` would try one by one, in a single race."""
+    losses, whole = losses_to_float(module, times.quantized, times.exact), sum(times.quantized.values())
+    chosen = {name for region in slow_regions(losses, whole) for name in region}
+    slow = [name for name in losses if name in chosen]
+    if sum(losses[name] for name in slow) <= _LEAST_SHARE * whole:
         return None
     quiet = replace(ctx, reporter=Reporter(), fit=ctx.samples.spread(2))
     trial = replan(module.clone(), quiet, dict.fromkeys(slow, FLOAT), Calibrate())
