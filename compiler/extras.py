@@ -9,7 +9,8 @@ from pathlib import Path
 from qc.compiler.pipeline import quantization_passes
 from qc.compiler.recipe import Recipe
 from qc.compiler.replay import emit_script
-from qc.compiler.report.report import Report, report_path
+from qc.compiler.report.paths import report_path
+from qc.compiler.report.report import Report
 from qc.compiler.resume import model_changes
 from qc.compiler.rewrites import rewrites
 from qc.compiler.saved import Record, Saved, fingerprint, observe_all

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qc.compiler.batch.gpus import GpuUse
+from qc.compiler.report.paths import report_path
 from qc.runtime.files import relative
 
 STATE_FOLDER = ".qc-batch"
@@ -40,7 +41,7 @@ class Job:
 
     @property
     def report(self) -> Path:
-        return self.output.with_name(self.output.name.removesuffix(".onnx") + ".json")
+        return report_path(self.output)
 
     @property
     def log(self) -> Path:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Literal, TypeAlias
 
 from qc.compiler.batch.job import Job
+from qc.compiler.report.figures import size_text
 from qc.ir.errors import count
 from qc.ir.version import VERSION
 
@@ -82,7 +83,7 @@ def result_of(job: Job, status: Status, cause: str | None = None) -> JobResult:
 
 def figures(job: JobResult) -> list[str]:
     """Under `FIGURE_TITLES`."""
-    size = job.bytes and (f"{job.bytes / 1e6:.1f} MB" if job.bytes >= 1e6 else f"{job.bytes / 1e3:.1f} kB")
+    size = job.bytes and size_text(job.bytes)
     shown = (job.snr, "{:.1f}"), (job.agreement, "{:.2f}"), (size, "{}"), (job.size_ratio, "{:.2f}")
     return ["-" if value is None else form.format(value) for value, form in (*shown, (job.speedup, "{:.2f}×"))]
 

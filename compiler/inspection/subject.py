@@ -13,7 +13,8 @@ from qc.compiler.api import float_module
 from qc.compiler.frontend.load import LoadOptions
 from qc.compiler.pipeline import quantization_passes
 from qc.compiler.recipe import Recipe
-from qc.compiler.report.report import LayerReport, report_path
+from qc.compiler.report.paths import report_path
+from qc.compiler.report.report import LayerReport
 from qc.compiler.saved import Record, Saved
 from qc.ir.archive import is_archive
 from qc.ir.codec import Reader

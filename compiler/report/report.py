@@ -2,9 +2,9 @@
 
 import json
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
+from qc.compiler.report.paths import report_path as report_path
 from qc.ir.version import VERSION
 from qc.passes.analysis.findings import LayerNoise, Suggestion
 from qc.passes.context import Curve, Decision, Harm
@@ -75,7 +75,3 @@ class Report:
         versions = {"format_version": FORMAT_VERSION, "qc_version": VERSION, "onnxruntime_version": RUNTIME_VERSION}
         passes = [{"name": name, "seconds": round(seconds, 3)} for name, seconds in self.passes]
         return json.dumps(versions | asdict(self) | {"size_ratio": self.size_ratio, "passes": passes}, indent=2) + "\n"
-
-
-def report_path(output: Path) -> Path:
-    return output.with_name(output.name.removesuffix(".onnx") + ".json")

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from qc.compiler.report.report import LayerReport, Report, report_path
+from qc.compiler.report.figures import size_text
+from qc.compiler.report.paths import report_path
+from qc.compiler.report.report import LayerReport, Report
 from qc.ir.errors import abridge, count, printable
 
 SLOWER = 0.9
@@ -60,7 +62,3 @@ def _grouped(layers: list[LayerReport], key: Callable[[LayerReport], str | None]
     for layer in layers:
         groups[key(layer)].append(layer.name)
     return [f"{abridge(names)}: {text}" for text, names in groups.items() if text]
-
-
-def size_text(size: int) -> str:
-    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"

@@ -1,0 +1,7 @@
+"""Where the report of a compiled model lies. Importing this is cheap, as planning a batch needs it."""
+
+from pathlib import Path
+
+
+def report_path(output: Path) -> Path:
+    return output.with_name(output.name.removesuffix(".onnx") + ".json")
