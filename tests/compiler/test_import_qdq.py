@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from qonnx_models import F
 
 from graphs import (
     ALL_FLOAT,
@@ -23,7 +24,6 @@ from graphs import (
 from qc import runtime
 from qc.compiler import InputError, RequirementError
 
-F = np.float32
 IMAGES = normal(16, 4, 6, 6)
 
 

@@ -8,8 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 
 from graphs import PLAIN, normal, parse
+
+SENDS_SIGNALS = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
 
 def tiny():

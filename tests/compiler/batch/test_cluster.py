@@ -12,13 +12,13 @@ from pathlib import Path
 import batches
 import psutil
 import pytest
-from batches import start, statuses, stock, until
+from batches import SENDS_SIGNALS, start, statuses, until
 
 from qc.compiler import InputError, MachineError
 from qc.compiler.batch.api import run_batch
 
 distributed = pytest.importorskip("distributed")
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+pytestmark = SENDS_SIGNALS
 DASK = Path(batches.__file__).with_name("loopback_dask.py")
 QUIET = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -68,12 +68,6 @@ def cluster(tmp_path_factory):
         cluster.first = cluster.worker()
         cluster.expect(1)
         yield cluster
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    stock("a.onnx", "b.onnx")
 
 
 def test_a_lost_worker_s_job_is_retried_and_gives_the_bytes_of_a_local_run(cluster):

@@ -14,12 +14,6 @@ from qc.compiler.batch.plan import make_plan
 from qc.compiler.cli import build_parser, main
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    stock("a.onnx", "b.onnx")
-
-
 def plan(text):
     return make_plan(job_file(text), {}, None).jobs
 

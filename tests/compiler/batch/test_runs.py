@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from batches import job_file, start, statuses, stock, tiny, until
+from batches import SENDS_SIGNALS, job_file, start, statuses, stock, tiny, until
 from rich.console import Console
 
 from graphs import PLAIN, normal, run, snr
@@ -25,7 +25,7 @@ from qc.compiler.cli import main
 from qc.compiler.cli.board import Board
 from qc.compiler.script.named import named_files
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+pytestmark = SENDS_SIGNALS
 PAUSE_BEFORE_THE_LAST_STEP = """
 import pathlib, sys, time
 
@@ -41,6 +41,7 @@ HOSTILE = "=1+<b>[/red]"
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
+    """Empty, unlike that of the other files."""
     monkeypatch.chdir(tmp_path)
 
 
