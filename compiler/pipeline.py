@@ -14,6 +14,7 @@ from qc.passes.accuracy.tokens import ChooseActivations, FitZeroPoints, Smooth
 from qc.passes.calibration.weights import ClipWeights, RoundWeights
 from qc.passes.canonicalize.affine import FoldAffine
 from qc.passes.canonicalize.constants import FoldConstants
+from qc.passes.canonicalize.flattened import UnflattenTokens
 from qc.passes.canonicalize.naming import NameLayers
 from qc.passes.canonicalize.pad import FoldPad
 from qc.passes.canonicalize.patterns import FusePatterns
@@ -42,7 +43,7 @@ _RESCUE_BELOW = (10.0, 18.0)
 """dB, at levels 0 and 1."""
 _CORRECTION_GAIN = 2.5
 """dB: what correction is taken to add to a model that may need a rescue."""
-CANONICALIZE: tuple[Pass, ...] = (FoldConstants(), Simplify(), FusePatterns(), FoldPad(), FoldAffine())
+CANONICALIZE: tuple[Pass, ...] = (FoldConstants(), Simplify(), FusePatterns(), FoldPad(), UnflattenTokens(), FoldAffine())
 
 
 def float_passes(recipe: Recipe, module: Module) -> list[Pass]:
