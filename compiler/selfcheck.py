@@ -129,8 +129,11 @@ def _check_conformance(module: Module, program: Program, ctx: Context) -> None:
     target = module.target
     if found := violations(program, target):
         inherited = {each.problem for each in violations(lower_float(module), target)}
-        if ours := [f"{each.node} ({each.problem})" for each in found if each.problem not in inherited]:
+        new = [each for each in found if each.problem not in inherited]
+        if ours := [f"{each.node} ({each.problem})" for each in new if not each.last_opset]:
             raise InternalError(f"the compiled model does not conform to target {target.name}: {abridge(ours)}")
+        if not inherited and not module.trained:  # The opset is the user's, and too new for an op that we add.
+            warn_of_violations(new, target, ctx.reporter)
     if target.gpu and module.trained:  # Any other model was warned of before its calibration.
         warn_of_violations(found, target, ctx.reporter)
     if target.gpu and (unfused := sorted(program.integer_weights.keys() - planned_kernels(program, target).keys())):

@@ -112,7 +112,8 @@ class Encoding:
         return np.uint8 if self.bits == 8 else np.uint16
 
     def quantize(self, data: Array | float) -> Array:
-        codes = np.rint(np.asarray(data, np.float32) / np.float32(self.scale)) + self.zero_point
+        with np.errstate(over="ignore"):  # The largest float stands for no bound in a Clip.
+            codes = np.rint(np.asarray(data, np.float32) / np.float32(self.scale)) + self.zero_point
         return np.asarray(np.clip(codes, self.lowest, self.highest), self.dtype)
 
     def dequantize(self, codes: Array) -> Array:

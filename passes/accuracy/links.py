@@ -86,7 +86,7 @@ class _Linker:
             labels[value] if value in labels else self._fresh(channel_count(value) or 0, fixed=True)
             for value in sources
         ]
-        carried = carried_channels(node, given) if all(map(len, given)) else None
+        carried = carried_channels(node, given) if given and all(map(len, given)) else None
         if carried is None:
             return []
         labels.update(zip(node.outputs, carried, strict=True))

@@ -1,0 +1,37 @@
+"""Faults behind canonicalization that generated graphs have shown, each in a small model."""
+
+import pytest
+
+from graphs import LEVEL_0, normal, parse, run, snr
+from qc.runtime.session import newest_opset
+
+IMAGE = "g (float[N,3,5,6] x) => (float[N,?,?,?] y)"
+PICTURES = normal(16, 3, 5, 6)
+
+
+def test_a_loop_without_a_trip_count_can_follow_a_layer(lab):
+    model = parse(
+        f"""{IMAGE} <bool go = {{1}}, int64 one = {{1}}> {{
+            c = Conv(x, w)
+            y = Loop("", go, c) <body = b (int64 i, bool going, float[N,4,5,6] s) => (bool more, float[N,4,5,6] t) {{
+                more = Less(i, one)  t = Neg(s) }}>
+        }}""",
+        w=(4, 3, 1, 1),
+    )
+    assert lab.snr(model, PICTURES, PICTURES, LEVEL_0) > 30
+
+
+def test_an_opset_that_is_too_new_for_the_target_is_a_warning(lab):
+    if newest_opset() <= 24:
+        pytest.skip("this ONNX Runtime has no opset that TensorRT lacks")
+    model = parse(f"{IMAGE} {{ y = Conv(x, w) }}", 25, w=(4, 3, 1, 1))
+    report = lab.compile(model, PICTURES, LEVEL_0, target="tensorrt")
+    assert sum("at opset 25" in warning for warning in report.warnings) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_clip_up_to_the_largest_float_compiles_in_silence(lab):
+    text = f"""{IMAGE} <float low = {{0}}, float high = {{3.4e38}}> {{
+        c = Conv(x, w)  r = Clip(c, low, high)  y = Conv(r, v) }}"""
+    model = parse(text, w=(4, 3, 1, 1), v=(4, 4, 1, 1))
+    assert snr(run(model, PICTURES), run(lab.compile(model, PICTURES, LEVEL_0).output, PICTURES)) > 25
