@@ -11,13 +11,14 @@ from qc.compiler.data import calibration_samples
 from qc.compiler.extras import Compiled, Extras, before_clipping, write_extras
 from qc.compiler.frontend.load import LoadOptions, load
 from qc.compiler.recipe import Recipe
+from qc.compiler.reference import Reference
 from qc.compiler.replay import settle
 from qc.compiler.report.report import Report, report_path
 from qc.compiler.resume import reopen, resumed_passes, resumed_recipe
 from qc.compiler.saved import ArchiveFile, Saved
 from qc.compiler.script.bind import bind, read_script
 from qc.compiler.script.parse import MAX_BYTES, Source
-from qc.compiler.selfcheck import Reference, write_checked
+from qc.compiler.selfcheck import write_checked
 from qc.ir.archive import SUFFIX, is_archive
 from qc.ir.errors import InputError, abridge, suggest
 from qc.ir.formats import input_formats

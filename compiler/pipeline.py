@@ -43,7 +43,14 @@ _RESCUE_BELOW = (10.0, 18.0)
 """dB, at levels 0 and 1."""
 _CORRECTION_GAIN = 2.5
 """dB: what correction is taken to add to a model that may need a rescue."""
-CANONICALIZE: tuple[Pass, ...] = (FoldConstants(), Simplify(), FusePatterns(), FoldPad(), UnflattenTokens(), FoldAffine())
+CANONICALIZE: tuple[Pass, ...] = (
+    FoldConstants(),
+    Simplify(),
+    FusePatterns(),
+    FoldPad(),
+    UnflattenTokens(),
+    FoldAffine(),
+)
 
 
 def float_passes(recipe: Recipe, module: Module) -> list[Pass]:

@@ -1,10 +1,10 @@
 """Ends a compile: writes the model, and measures the written file on ONNX Runtime before it takes its place."""
 
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from qc.compiler.recipe import Recipe
+from qc.compiler.reference import Reference
 from qc.compiler.report.imported import describe_imported
 from qc.compiler.report.layers import describe_layers
 from qc.compiler.report.report import LayerReport, Report, report_path
@@ -17,11 +17,10 @@ from qc.runtime import metadata
 from qc.runtime.conformance import planned_kernels, violations, warn_of_violations
 from qc.runtime.files import sha256, staged
 from qc.runtime.kernels import integer_kernels, load_with_kernels
-from qc.runtime.loaded import LoadedModel, deserialize
+from qc.runtime.loaded import deserialize
 from qc.runtime.lowering import lower, lower_float
 from qc.runtime.mapped import release_pages
 from qc.runtime.metrics import Fidelity
-from qc.runtime.modelfile import ModelFile
 from qc.runtime.program import Program
 from qc.runtime.session import RuntimeRefusal, Session
 from qc.runtime.strays import warn_of_strays
@@ -29,41 +28,6 @@ from qc.runtime.timing import race
 
 COLLAPSED_SNR, LOW_SNR = 5.0, 10.0
 _TIMING_SECONDS = 0.4
-
-
-@dataclass(frozen=True)
-class Reference:
-    """The float model that the result is held against."""
-
-    file: ModelFile
-    whole: Program | Path
-    judged: Program | Path
-    """The same, giving the tensors on which fidelity is measured."""
-
-    @classmethod
-    def of(cls, module: Module, file: ModelFile, *, unchanged: bool) -> "Reference":
-        """The user's own file where that has the same inputs and outputs, so that our rewrites are checked too."""
-        source = LoadedModel.open(file.path).faithful if unchanged and module.trained else file.path
-        if unchanged and _loads(source):
-            return cls(file, source, source)
-        whole = lower_float(module)
-        try:
-            Session(whole, optimize=False)
-        except RuntimeRefusal as error:
-            raise RuntimeRefusal(
-                error.message,
-                str(file.path),
-                "check any --input-shape, cut the part at fault off with --end-node-names, or export it again",
-            ) from None
-        return cls(file, whole, lower_float(module, list(module.judged().values())) if module.probes else whole)
-
-
-def _loads(model: Program | Path) -> bool:
-    try:
-        Session(model, optimize=False)
-    except RuntimeRefusal:
-        return False
-    return True
 
 
 def write_checked(

@@ -59,8 +59,8 @@ class Builder:
             self.module.membership[name] = self.layer
         return node.outputs[0]
 
-    def slice(self, value: ir.Value, axis: int, start: int, stop: int, step: int = 1) -> ir.Value:
-        return self.op("Slice", value, [start], [stop], [axis], [step])
+    def slice(self, value: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
+        return self.op("Slice", value, [start], [stop], [axis], [1])
 
     def set_input(self, index: int, data: Array, hint: str) -> None:
         """Give the anchor a constant of its own: the one it had may be shared with other nodes."""

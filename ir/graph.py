@@ -165,6 +165,10 @@ class Names:
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._next = dict.fromkeys(taken, 2)
 
+    @classmethod
+    def of(cls, graph: ir.Graph) -> "Names":
+        return cls([*map(name_of, values(graph)), *map(name_of, graph.all_nodes())])
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._next)
 

@@ -129,6 +129,11 @@ def moves(node: ir.Node) -> bool:
     return spec(node).moves
 
 
+def pads_with_zero(node: ir.Node) -> bool:
+    """Whether it is a Pad that adds only zeros, or copies of elements."""
+    return op_of(node) == "Pad" and (operand(node, 2) is None or scalar(operand(node, 2)) == 0)
+
+
 def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
     """The limits of a Relu, or of a Clip with constant bounds."""
     if op_of(node) == "Relu":

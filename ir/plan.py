@@ -89,10 +89,9 @@ class Encoding:
         return cls(scale, min(levels, round(-low / scale)), bits)
 
     @classmethod
-    def for_constant(cls, array: Array) -> Self:
+    def for_constant(cls, array: Array) -> "Encoding":
         """Whole 255ths stay exact."""
-        unit = cls.covering(0, 1)
-        return unit if unit.holds(array) else cls.covering(float(array.min()), float(array.max()))
+        return UNIT if UNIT.holds(array) else cls.covering(float(array.min()), float(array.max()))
 
     def holds(self, array: Array) -> bool:
         return np.allclose(self.dequantize(self.quantize(array)), array, rtol=1e-5, atol=0)

@@ -64,9 +64,18 @@ class Pattern:
 class Selector:
     patterns: tuple[Pattern, ...]
 
+    @classmethod
+    def of(cls, *layers: str) -> "Selector":
+        return cls(tuple(Pattern("name", layer) for layer in layers))
+
     @property
     def span(self) -> Span | None:
         return self.patterns[0].span
+
+    @property
+    def source(self) -> str:
+        """How the plan credits a choice to the line that holds it."""
+        return self.span.source if self.span else "script"
 
     def resolve(self, module: Module) -> list[str]:
         return list(dict.fromkeys(name for pattern in self.patterns for name in pattern.resolve(module)))

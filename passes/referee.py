@@ -15,6 +15,7 @@ from qc.runtime.samples import Samples
 from qc.runtime.samples.arrays import Spool, Stack
 from qc.runtime.session import Session
 
+Outputs: TypeAlias = dict[str, Array]
 View: TypeAlias = Callable[[Module], dict[str, ir.Value]]
 """Picks the tensors to compare, by label."""
 
@@ -53,6 +54,15 @@ class Referee:
         session = session or Session(lower(module, list(self._view(module).values())))
         for feed, stacks in zip(self.samples, self._expected, strict=True):
             yield [stack.whole() if stack else None for stack in stacks], session.run(feed)
+
+    def outputs(self, module: Module, session: Session | None = None) -> tuple[list[Outputs], list[Outputs]]:
+        """The same by label, as a user's metric takes them: all of the float model's, then all of the module's."""
+        labels, pairs = list(self._view(module)), list(self.results(module, session))
+        want, got = (
+            [{label: a for label, a in zip(labels, pair[side], strict=True) if a is not None} for pair in pairs]
+            for side in (0, 1)
+        )
+        return want, got
 
     def score(self, module: Module, session: Session | None = None) -> Fidelity:
         comparison = Comparison(self._view(module))

@@ -57,7 +57,7 @@ def bench(
     return bench_with(Reporter(), models, inputs, threads, seconds, provider)
 
 
-def run_with(reporter: Reporter, model: StrPath, inputs: SampleSource, provider: str = "cpu") -> dict[str, Array]:
+def run_with(reporter: Reporter, model: StrPath, inputs: SampleSource, provider: str) -> dict[str, Array]:
     (loaded,), provider = _open([model], provider, reporter)
     samples = open_samples(inputs, loaded.formats, reporter, loaded.fit)
     session = _session(loaded, provider, reporter)
@@ -82,7 +82,7 @@ def evaluate_with(
     quantized_model: StrPath,
     data: SampleSource,
     labels: StrPath | None,
-    provider: str = "cpu",
+    provider: str,
 ) -> Fidelity:
     (reference, candidate), provider = _open([float_model, quantized_model], provider, reporter)
     (names, reworked), translate = _shared_outputs(reference, candidate, reporter), _translator(reference, candidate)
@@ -117,7 +117,7 @@ def bench_with(
     inputs: SampleSource | None,
     threads: int,
     seconds: float,
-    provider: str = "cpu",
+    provider: str,
 ) -> list[Timing]:
     if isinstance(models, str | Path) or not models or threads < 1 or not 0 <= seconds < float("inf"):
         raise InputError("bench needs a list of models, at least one thread, and a time that is not negative")
@@ -138,17 +138,13 @@ def _open(models: Sequence[StrPath], wanted: str, reporter: Reporter) -> tuple[l
     """A provider that is named is checked before any model is read. `auto` goes by the target of the last."""
     provider = None if wanted == "auto" else choose_provider(wanted, reporter)
     opened = [LoadedModel.open(Path(model)) for model in models]
-    return opened, provider or choose_provider(wanted, reporter, _target(opened[-1]))
+    return opened, provider or choose_provider(wanted, reporter, opened[-1].target)
 
 
 def _session(loaded: LoadedModel, provider: str, reporter: Reporter, threads: int | None = None) -> Session:
     session = Session(loaded.runnable, threads, provider=provider)
-    warn_of_strays(session, loaded.module.graph, _target(loaded), str(loaded.file.path), reporter)
+    warn_of_strays(session, loaded.module.graph, loaded.target, str(loaded.file.path), reporter)
     return session
-
-
-def _target(loaded: LoadedModel) -> str | None:
-    return loaded.module.model.metadata_props.get("qc.target")
 
 
 def _shared_outputs(reference: LoadedModel, candidate: LoadedModel, reporter: Reporter) -> tuple[list[str], set[str]]:

@@ -2,11 +2,11 @@
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from qc.ir import qonnx
 from qc.ir.builder import Builder, hand_over
 from qc.ir.errors import InputError
+from qc.ir.functions import inline_functions
 from qc.ir.graph import attribute, data_input, dims, op_of, operand, rank, remove
 from qc.ir.module import Module
 from qc.ir.shapes import infer_shapes
@@ -28,11 +28,10 @@ def faithful_program(model: ir.Model) -> Program:
     imports = model.graph.opset_imports
     if imports.setdefault("", imports.pop("ai.onnx", _OLDEST_QONNX)) < _OLDEST_QONNX:
         raise InputError(f"QONNX below opset {_OLDEST_QONNX} runs only once compiled", fix="use `qc compile` first")
+    inline_functions(model)
     try:
-        if model.functions:
-            InlinePass()(model)
         model.graph.sort()
-    except (ValueError, ir.passes.PassError) as error:
+    except ValueError as error:
         raise InputError(f"the graph is not valid: {error}", fix="export the model again") from None
     qonnx.prepare(model)
     infer_shapes(model)

@@ -15,7 +15,7 @@ from qc.ir.qonnx import is_qonnx
 from qc.ir.shapes import infer_shapes
 from qc.runtime.faithful import faithful_program, needs_spelling
 from qc.runtime.lowering import lower_float
-from qc.runtime.metadata import read_input_changes
+from qc.runtime.metadata import IMAGE_FIT, TARGET, read_input_changes
 from qc.runtime.modelfile import ModelFile, read_model
 from qc.runtime.program import Program
 from qc.runtime.session import Session
@@ -58,7 +58,12 @@ class LoadedModel:
 
     @property
     def fit(self) -> str:
-        return self.module.model.metadata_props.get("qc.image_fit", "stretch")
+        return self.module.model.metadata_props.get(IMAGE_FIT, "stretch")
+
+    @property
+    def target(self) -> str | None:
+        """What qc has compiled it for, if it has."""
+        return self.module.model.metadata_props.get(TARGET)
 
     @property
     def runnable(self) -> Program | Path:

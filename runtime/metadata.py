@@ -14,6 +14,7 @@ from qc.ir.module import Module
 from qc.ir.version import VERSION
 
 FORMAT_VERSION = 1
+FORMAT, TARGET, IMAGE_FIT = "qc.format", "qc.target", "qc.image_fit"
 _STEPS: dict[str, type[InputStep]] = {
     "normalization": Normalize,
     "input_conversion": Convert,
@@ -26,13 +27,13 @@ def stamp(proto: onnx.ModelProto, module: Module, source_hash: str, script_hash:
     """Record how the file was made. No path and no time goes in, so that equal inputs give equal bytes."""
     proto.producer_name, proto.producer_version = "qc", VERSION
     ours = {
-        "qc.format": str(FORMAT_VERSION),
+        FORMAT: str(FORMAT_VERSION),
         "qc.version": VERSION,
-        "qc.target": module.target.name,
+        TARGET: module.target.name,
         "qc.source_sha256": source_hash,
         "qc.script_sha256": script_hash,
         "qc.inputs": json.dumps(describe_inputs(module)),
-        "qc.image_fit": fit,
+        IMAGE_FIT: fit,
         "qc.changed_outputs": json.dumps(module.changed_outputs),
     }
     for key, value in (dict(module.model.metadata_props) | ours).items():

@@ -11,7 +11,7 @@ from qc.compiler.frontend import cut, opset, quantized, tidy
 from qc.compiler.frontend.half import widen_half
 from qc.ir import qonnx
 from qc.ir.errors import InputError
-from qc.ir.graph import Names, name_of, op_of, prune, values
+from qc.ir.graph import Names, name_of, op_of, prune
 from qc.ir.module import Module, Origin
 from qc.ir.plan import WIDE_TYPES_OPSET
 from qc.ir.shapes import infer_shapes
@@ -58,9 +58,8 @@ def to_module(model: ir.Model, options: LoadOptions) -> Module:
     model = _at_output_opset(model, options)
     tidy.name_uniquely(model.graph)
     tidy.lift_constants(model.graph)
-    nodes = list(model.graph.all_nodes())
-    module = Module(model, names=Names([*map(name_of, values(model.graph)), *map(name_of, nodes)]))
-    for node in nodes:
+    module = Module(model, names=Names.of(model.graph))
+    for node in model.graph.all_nodes():
         module.origins[name_of(node)] = sum((origins.get(name_of(value), Origin()) for value in node.outputs), Origin())
     tidy.guard_outputs(module)
     widen_half(module)
@@ -81,7 +80,6 @@ def _check_ops(graph: ir.Graph, origins: Mapping[str, Origin]) -> None:
     for node in graph.all_nodes():
         if (node.domain, node.op_type) in known_ops() or op_of(node) in QONNX_QUANTIZERS:
             continue
-        op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         name = (
             next(iter(origins.get(name_of(node.outputs[0]), Origin()).nodes), name_of(node))
             if node.outputs
@@ -93,4 +91,4 @@ def _check_ops(graph: ir.Graph, origins: Mapping[str, Origin]) -> None:
             if before
             else ("cut the model with --start-node-names or --end-node-names")
         )
-        raise InputError(f"ONNX Runtime has no op '{op}', which node '{name}' uses", fix=fix)
+        raise InputError(f"ONNX Runtime has no op '{op_of(node)}', which node '{name}' uses", fix=fix)

@@ -9,7 +9,7 @@ from qc.ir.qonnx import fixed
 from qc.ir.stored import INTEGER_LAYERS, stored_weight
 from qc.ir.trained import QONNX_QUANTIZERS, Trained
 from qc.runtime.faithful import DEQUANTIZE
-from qc.runtime.metadata import read_changed_outputs, read_input_changes
+from qc.runtime.metadata import FORMAT, read_changed_outputs, read_input_changes
 
 _NIBBLE = 4
 
@@ -17,7 +17,7 @@ _NIBBLE = 4
 def recognize(module: Module) -> None:
     """Set `module.trained`. A file of qc's own also keeps the record of what its script changed."""
     nodes, properties = list(module.graph.all_nodes()), module.model.metadata_props
-    compiled = "qc.format" in properties
+    compiled = FORMAT in properties
     marked = any(spec(n).quantized or op_of(n) in (*QONNX_QUANTIZERS, *DEQUANTIZE, *INTEGER_LAYERS) for n in nodes)
     if not marked and not (compiled and any(map(stored_weight, nodes))):
         return

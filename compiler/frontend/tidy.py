@@ -2,45 +2,25 @@
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from qc.ir.errors import InputError
+from qc.ir.functions import inline_functions
 from qc.ir.graph import Names, bodies, graphs, make_constant, name_of, op_of, remove, values
 from qc.ir.module import Module, Origin
 from qc.runtime.mapped import read_weight
 
 MAX_DEPTH = 24
-MAX_INLINED_NODES = 2_000_000
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
 def inline_and_sort(model: ir.Model) -> None:
     """Also forgets the shapes that the file claims for inner tensors, as they are often stale."""
-    if model.functions:
-        if _inlined_size(model, model.graph, {}) > MAX_INLINED_NODES:
-            raise InputError(f"its local functions expand to more than {MAX_INLINED_NODES:,} nodes, or call themselves")
-        try:
-            InlinePass()(model)
-        except (ValueError, ir.passes.PassError) as error:
-            raise InputError(
-                f"its local functions cannot be inlined: {error}", fix="export it without functions"
-            ) from None
+    inline_functions(model)
     _check(model.graph, 0)
     try:
         model.graph.sort()
     except ValueError:
         raise InputError("the graph has a cycle", fix="export the model again") from None
-
-
-def _inlined_size(model: ir.Model, graph: ir.Graph, sizes: dict[ir.OperatorIdentifier, int]) -> int:
-    total = 0
-    for node in graph.all_nodes():
-        key = node.op_identifier()
-        if key in model.functions and key not in sizes:
-            sizes[key] = MAX_INLINED_NODES + 1
-            sizes[key] = _inlined_size(model, model.functions[key].graph, sizes)
-        total += sizes.get(key, 1)
-    return total
 
 
 def _check(graph: ir.Graph, depth: int) -> None:

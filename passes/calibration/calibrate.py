@@ -31,7 +31,12 @@ class ClipRule:
 
     @property
     def source(self) -> str:
-        return self.layers.span.source if self.layers.span else "script"
+        return self.layers.source
+
+    @property
+    def cuts(self) -> bool:
+        """Whether it changes the weights themselves, and not just their scales."""
+        return self.mode in ("manual", "percentile")
 
 
 @dataclass(frozen=True)

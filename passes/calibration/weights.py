@@ -29,7 +29,7 @@ class ClipWeights(Pass):
             layer = module.layer_of(item.node)
             if (rule := rules.get(layer)) is None:
                 continue
-            if rule.mode in ("manual", "percentile"):
+            if rule.cuts:
                 low, high = rule.values if rule.mode == "manual" else np.percentile(item.weight, rule.values)
                 item.set_weight(module, item.weight.clip(low, high))
             by_error = None if rule.mode == "mmse_if4b" else rule.mode == "mmse"

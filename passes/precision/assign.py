@@ -35,7 +35,7 @@ class PrecisionRule:
 
     @property
     def source(self) -> str:
-        return self.layers.span.source if self.layers.span else "script"
+        return self.layers.source
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,13 @@ from qc.ir.graph import (
     is_constant,
     name_of,
     op_of,
-    operand,
     rank,
     reads,
     scalar,
     sole_consumer,
 )
 from qc.ir.module import Fact, Module
-from qc.ir.ops import clamp_bounds, moves
+from qc.ir.ops import clamp_bounds, moves, pads_with_zero
 from qc.ir.plan import FLOAT_BITS, Activations, Encoding, Placement, Range, Slot
 from qc.ir.weighted import Form, Weighted, linear
 from qc.passes.context import Context
@@ -169,8 +168,7 @@ class _Placer:
             number, dimensions = scalar(node.inputs[1]), rank(data_input(node))
             fits = number is not None and (rank(data_input(node, 1)) or 0) <= (dimensions or 0)
             return number if fits and number is not None and 1e-6 < number < 1e6 else None
-        zero_pad = op_of(node) == "Pad" and (operand(node, 2) is None or scalar(operand(node, 2)) == 0)
-        return 1.0 if moves(node) or zero_pad or clamp_bounds(node) else None
+        return 1.0 if moves(node) or pads_with_zero(node) or clamp_bounds(node) else None
 
     def _computes_on_codes(self, node: ir.Node) -> bool:
         if op_of(node) not in self.module.target.integer_ops or is_constant(node.inputs[0]):

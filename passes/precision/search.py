@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from qc.ir.errors import RequirementError, abridge
 from qc.ir.module import Fact, Module
-from qc.ir.plan import WIDE_TYPES_OPSET, Precision
+from qc.ir.plan import WIDE_TYPES_OPSET
 from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.context import Context
 from qc.passes.manager import Pass, apply
@@ -73,7 +73,7 @@ class _Searcher:
         if not start.misses and (not self.wanted.on_accuracy or not self.free or self._is_close(start)):
             return start
         if not self.free:
-            raise self._failure(start, [])
+            raise self._failure(start)
         options = self._options()
         standing = [option for option in options if option.precision == self.free[option.layer]]
         results = [_Result(self.module, standing, start.snr, start.size, start.misses)]
@@ -98,7 +98,7 @@ class _Searcher:
         if met := [result for result in results if not result.misses]:
             return min(met, key=lambda result: result.cost)
         closest = min(results, key=lambda result: (self._excess(result), result.noise))
-        raise self._failure(closest, closest.choice)
+        raise self._failure(closest)
 
     def _options(self) -> list[Option]:
         module, calibrate = self.module, self.settings.calibrate
@@ -128,7 +128,7 @@ class _Searcher:
         return math.sqrt(passed * failed) if passed else failed / 2
 
     def _try(self, choice: list[Option]) -> _Result:
-        precisions: dict[str, Precision] = {option.layer: option.precision for option in choice}
+        precisions = {option.layer: option.precision for option in choice}
         trial = replan(self.module, self.ctx, precisions, self.settings.calibrate)
         apply(self.settings.refit, trial, self.ctx)
         return self.judge(trial, choice)
@@ -142,12 +142,7 @@ class _Searcher:
             if self.forecast and snr is not None:
                 snr = min(snr, self.forecast.snr(module))
             if self.wanted.metric:
-                labels, pairs = list(module.judged()), list(referee.results(module))
-                want, got = (
-                    [{n: a for n, a in zip(labels, pair[side], strict=True) if a is not None} for pair in pairs]
-                    for side in (0, 1)
-                )
-                metric = float(self.wanted.metric(want, got))
+                metric = float(self.wanted.metric(*referee.outputs(module)))
         return _Result(
             module, choice, snr, size, self.wanted.misses(snr, agreement, size / self.settings.source_bytes, metric)
         )
@@ -159,7 +154,7 @@ class _Searcher:
     def _excess(self, result: _Result) -> float:
         return max(result.size / self.settings.source_bytes - (self.wanted.max_size or math.inf), 0)
 
-    def _failure(self, closest: _Result, choice: list[Option]) -> RequirementError:
+    def _failure(self, closest: _Result) -> RequirementError:
         figures = f"{closest.size / self.settings.source_bytes:.3f} of the size" + (
             "" if closest.snr is None else f" at {closest.snr:.1f} dB"
         )
@@ -169,7 +164,7 @@ class _Searcher:
         else:
             pinned = {name: plan[name] for name in sizes if name not in self.free}
             pinned |= {name: weights_only(each, 4) for name, each in pinned.items() if each.weight_bits == 4}
-            harm = {option.layer: option.noise for option in choice} | measure_harm(
+            harm = {option.layer: option.noise for option in closest.choice} | measure_harm(
                 self.module, self.ctx, pinned, self.settings.calibrate
             )
             cause, blamed = (

@@ -25,7 +25,7 @@ def lower_integer(tensors: Tensors, item: Weighted, weight: QuantizedWeight) -> 
     if module.precision_of(item.node).activations is Activations.PER_TOKEN:
         return product_per_token(tensors, item, weight)
     if item.form is not Form.CONV:
-        return matrix_product(tensors, item, weight, *quantized_rows(tensors, item))
+        return matrix_product(tensors, weight, *quantized_rows(tensors, item))
     return (_pointwise_to_float if item.pointwise else _convolution_to_float)(tensors, item, weight)
 
 
@@ -72,12 +72,12 @@ def _pointwise_to_float(tensors: Tensors, item: Weighted, weight: QuantizedWeigh
     """A 1 × 1 convolution is a matrix product over channels, which ONNX Runtime already keeps last."""
     emit, encoding, spatial = tensors.emit, tensors.encoding(item.input), list(range(2, len(item.shape)))
     rows = emit.op("Transpose", tensors.codes(item.input), perm=[0, *spatial, 1])
-    result, codes = matrix_product(tensors, item, weight, rows, encoding.scale, tensors.zero_point(encoding))
+    result, codes = matrix_product(tensors, weight, rows, encoding.scale, tensors.zero_point(encoding))
     return emit.op("Transpose", result, perm=[0, spatial[-1], *range(1, spatial[-1])]), codes
 
 
 def matrix_product(
-    tensors: Tensors, item: Weighted, weight: QuantizedWeight, rows: str, scale: str | float, zero_point: str
+    tensors: Tensors, weight: QuantizedWeight, rows: str, scale: str | float, zero_point: str
 ) -> tuple[str, str]:
     """MatMulInteger is integer whatever the shapes. Between DQs, a MatMul of fixed shape becomes a float Gemm."""
     emit = tensors.emit

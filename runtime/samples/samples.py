@@ -25,8 +25,6 @@ class Samples:
     place: str | None = None
     batchable: bool = False
     """Feeds can be joined along their first axis."""
-    images: bool = False
-    """They come from image files."""
 
     def __len__(self) -> int:
         return len(self.items)

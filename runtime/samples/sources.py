@@ -47,7 +47,7 @@ def open_samples(
         raise InputError(f"samples cannot be a {type(source).__name__}", fix="give a path, arrays or feeds")
     if not items:
         raise InputError("there are no samples", place, "give an .npy, an .npz, or a folder of those or of images")
-    return Samples(items, place, reader.batchable, reader.images)
+    return Samples(items, place, reader.batchable)
 
 
 def _in_memory(item: object) -> dict[str, Stack]:
@@ -64,7 +64,6 @@ class _Reader:
     reporter: Reporter
     fit: str
     batchable: bool = True
-    images: bool = False
 
     def path(self, path: Path) -> list[Sample]:
         if not path.is_dir():
@@ -149,7 +148,7 @@ class _Reader:
         expected = self.formats[0]
         image_channels(expected, str(root))
         batch = (expected.shape or (None,))[0]
-        self.images, self.batchable = True, batch is None
+        self.batchable = batch is None
 
         def load(group: list[Path]) -> dict[str, Array]:
             frames = [load_image(group[row % len(group)], expected, self.fit) for row in range(batch or 1)]
@@ -166,7 +165,7 @@ class _Reader:
         if len({len(column) for column in columns}) > 1:
             counts = ", ".join(f"'{f.name}' has {len(c)}" for f, c in zip(self.formats, columns, strict=True))
             raise InputError(f"the inputs have different numbers of samples: {counts}", str(path))
-        self.batchable, self.images = all(r.batchable for r in readers), any(r.images for r in readers)
+        self.batchable = all(reader.batchable for reader in readers)
 
         def load(parts: tuple[Sample, ...]) -> dict[str, Array]:
             return {name: data for part in parts for name, data in part.load().items()}
