@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from qc.passes.finetune.device import repeats_with
 from qc.passes.finetune.objective import Objective
 from qc.passes.finetune.optimizer import Optimizer, Parameter, learning_rate
 from qc.passes.finetune.options import Distillation
-from qc.passes.finetune.validation import Validation
+from qc.passes.finetune.validation import Validation, cautious_loss
 
 _WEIGHT_UNIT = 15
 """The learning rate is for weights whose typical size is one over this, whatever their real size."""
@@ -123,8 +124,13 @@ class Distiller:
         score, snr = validation.score(plan)
         module = self._module.with_plan(plan)
         if not self._objective.is_distillation:
-            score = -self._objective.held_loss(module) if self._ctx.meets(module) else -math.inf
+            losses = self._objective.held_losses(module)
+            score = -cautious_loss(losses, self._losses_at_start) if self._ctx.meets(module) else -math.inf
         return score, snr
+
+    @cached_property
+    def _losses_at_start(self) -> Array:
+        return self._objective.held_losses(self._module)
 
     def _trainable(self) -> list[Parameter]:
         options, found = self._options, []

@@ -70,14 +70,14 @@ class Objective:
                 found.append((got[value], want[value]))
         return sum((term(pairs[term.value]) for term in self._terms), total)
 
-    def held_loss(self, module: Module) -> float:
-        """The supervised or the user's loss on the held-back samples, of what ONNX Runtime makes of the module."""
-        session, total = Session(lower(module, self._values)), 0.0
+    def held_losses(self, module: Module) -> Array:
+        """The supervised or the user's loss on each held-back sample, of what ONNX Runtime makes of the module."""
+        session, losses = Session(lower(module, self._values)), []
         for index in self._split.held:
             results = session.run(self._split.pool[index]), self._teacher.run(self._split.pool[index])
             got, want = (dict(zip(self._values, map(self.network.tensor, each), strict=True)) for each in results)
-            total += float(self._own_loss(got, want, [index]).detach())
-        return total / len(self._split.held)
+            losses.append(float(self._own_loss(got, want, [index]).detach()))
+        return np.array(losses)
 
     def _own_loss(self, got: Values, want: Values, group: Sequence[int]) -> Tensor:
         rows = [row for index in group for row in self._split.rows[index]]

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from qc.ir.graph import Array
 from qc.ir.module import Module
 from qc.ir.plan import Plan
 from qc.passes.context import Context
@@ -45,3 +46,14 @@ class Validation:
             and all((each.scale > 0).all() for each in plan.weights.values())
             and all(span.high - span.low < _WIDEST_RANGE for span in plan.ranges.values())
         )
+
+
+def cautious_loss(losses: Array, at_start: Array) -> float:
+    """The mean of the samples' losses, plus the standard error of their change.
+
+    The best of several checkpoints nearly always beats the start by chance, and may be far worse on other samples.
+    """
+    with np.errstate(invalid="ignore"):
+        changes = (difference := losses - at_start)[np.isfinite(difference)]
+    error = float(changes.std(ddof=1)) / math.sqrt(changes.size) if changes.size > 1 else 0.0
+    return float(sum(losses.tolist())) / len(losses) + error

@@ -11,7 +11,7 @@ import torch
 from graphs import PLAIN, apply, cnn, normal, parse, run, sentences, snr, transformer
 from qc.compiler import InputError, MachineError, compile_model
 from qc.ir.formats import input_formats
-from qc.passes.finetune import checkpoint, device
+from qc.passes.finetune import checkpoint, device, objective
 from qc.passes.finetune.augment import varied
 from qc.passes.finetune.optimizer import learning_rate
 from qc.passes.finetune.options import Distillation
@@ -153,6 +153,18 @@ def test_the_filling_of_a_fixed_batch_is_hidden_from_the_loss(lab):
 
     lab.compile(classifier(4), x, ROUGH + post("finetune", "epochs=2, batch_size=32"), loss=loss)
     assert seen == set(range(70))
+
+
+@pytest.mark.parametrize(("scatter", "kept"), [(0, True), (100, False)])
+def test_a_gain_within_the_scatter_of_the_samples_does_not_count(lab, monkeypatch, scatter, kept):
+    def held_losses(self, module):
+        trained = any(weight.source == "finetune" for weight in module.plan.weights.values())
+        return 1 + trained * (scatter * np.tile([1.0, -1.0], 16) - 0.1)
+
+    monkeypatch.setattr(objective.Objective, "held_losses", held_losses)
+    np.savetxt(lab.folder / "labels.txt", np.arange(160) % 4, "%d")
+    report = lab.compile(classifier(), normal(160, 16), PLAIN + post("finetune", 'labels="labels.txt", epochs=1'))
+    assert decision(report, "finetune").kept == kept
 
 
 def test_labels_go_with_an_iterator_of_more_samples_than_are_used(lab):
