@@ -11,6 +11,7 @@ from pathlib import Path
 
 import onnx
 
+from qc.ir.errors import MachineError
 from qc.runtime.attribution import attribute_kernels
 from qc.runtime.program import Program
 from qc.runtime.session import Feed, Session
@@ -46,7 +47,12 @@ def profile(
                 runs += 1
         finally:
             recorded = session.end_profile()
-        events = json.loads(recorded.read_text(encoding="utf-8", errors="replace"), strict=False)
+        try:
+            events = json.loads(recorded.read_text(encoding="utf-8", errors="replace"), strict=False)
+        except json.JSONDecodeError:  # The runtime does not report a write that fails.
+            raise MachineError(
+                "ONNX Runtime's profile is cut short", folder, "free some space, or set TMPDIR"
+            ) from None
         optimized = onnx.load(path, load_external_data=False).graph
     durations: defaultdict[str, list[float]] = defaultdict(list)
     for event in events:

@@ -1,13 +1,16 @@
+import os
 from pathlib import Path
 
 import pytest
 
 from graphs import PLAIN, apply, cnn, normal, sentences, transformer
+from qc.compiler import MachineError
 from qc.compiler.pipeline import CANONICALIZE
 from qc.passes.canonicalize.naming import NameLayers
 from qc.runtime.attribution import layer_of, layers_in
 from qc.runtime.lowering import lower_float
 from qc.runtime.profile import layer_times, profile
+from qc.runtime.session import Session
 
 CNN_LAYERS = ["conv1", "dw1", "conv2", "conv3", "fc1"]
 
@@ -56,3 +59,13 @@ def test_kernels_of_a_compiled_file_are_charged_to_layers(lab):
 def test_in_a_foreign_file_each_node_is_a_layer(lab):
     kernels = profile(lab.save(cnn()), {"x": normal(1, 3, 8, 8)}, seconds=0)
     assert heavy(kernels) == ["stem", "depthwise", "pointwise", "last", "head"]
+
+
+def test_a_profile_that_a_full_disk_cuts_short_is_the_machines_fault(lab, monkeypatch):
+    def end_early(self, end=Session.end_profile):
+        os.truncate(path := end(self), 100)
+        return path
+
+    monkeypatch.setattr(Session, "end_profile", end_early)
+    with pytest.raises(MachineError, match="free some space"):
+        profile(lab.save(cnn()), {"x": normal(1, 3, 8, 8)})
