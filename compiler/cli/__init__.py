@@ -17,7 +17,7 @@ from qc.runtime.diagnosis import diagnose
 _INTERRUPTED = 130
 _EPILOG = (
     "exit status: 0 done; 1 a bug in qc; 2 bad input or usage; 3 this machine cannot do it; 4 a `require` was not met; "
-    "5 some jobs of a batch failed"
+    "5 some jobs of a batch failed; 130 interrupted. `qc COMMAND --help` lists a command's options."
 )
 
 
@@ -27,14 +27,27 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for family in (compiling, running, inspecting, batching, examining):
         family.register(commands.add_parser)
+    for command in commands.choices.values():
+        command.set_defaults(parser=command)
     return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Files may stand on both sides of an option, and an unknown option gets the usage of its command."""
+    arguments, left = build_parser().parse_known_args(argv)
+    if not left:
+        return arguments
+    command: argparse.ArgumentParser = arguments.parser
+    words = list(argv)
+    words.remove(command.prog.split()[-1])
+    return command.parse_intermixed_args(words)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    arguments = build_parser().parse_args(argv)
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
         status: int = arguments.command(arguments)

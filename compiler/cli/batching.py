@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qc.compiler.cli.console import print_table
+from qc.compiler.cli.options import path
 from qc.ir.errors import printable
 
 if TYPE_CHECKING:
@@ -21,22 +22,49 @@ def register(add: Callable[..., ArgumentParser]) -> None:
     epilog = "exit status: 0 done; 2 mistakes in the jobs; 3 the cluster cannot run them; 5 some failed or regressed"
     parser = add("batch", help="quantize many models", description=text, epilog=epilog, allow_abbrev=False)
     parser.add_argument(
-        "source", type=Path, metavar="JOBS", help="a TOML job file, or a folder of NAME.onnx and optional NAME.alls"
+        "source", type=path, metavar="JOBS", help="a TOML job file, or a folder of NAME.onnx and optional NAME.alls"
     )
     parser.add_argument(
-        "-j", "--jobs", type=int, metavar="N", help="jobs at once (default: one a core, with 4 GB of memory for each)"
+        "-j",
+        "--jobs",
+        type=int,
+        metavar="N",
+        help="jobs to run at once (default: one for each core, and at most one for each 4 GB of memory)",
     )
-    parser.add_argument("--threads", type=int, metavar="N", help="for each job (default: an even share of the cores)")
-    parser.add_argument("--timeout", metavar="TIME", help="fail a job that runs longer, such as 90s, 10m or 2h")
-    parser.add_argument("--memory", metavar="SIZE", help="fail a job that holds more, such as 500MB or 4GB")
+    parser.add_argument(
+        "--threads",
+        type=int,
+        metavar="N",
+        help="threads for each job (default: the job file's, or an even share of the cores)",
+    )
+    parser.add_argument(
+        "--timeout",
+        metavar="TIME",
+        help="fail a job that runs longer, such as 90s, 10m or 2h (default: the job file's, or no limit)",
+    )
+    parser.add_argument(
+        "--memory",
+        metavar="SIZE",
+        help="fail a job that takes more, such as 500MB or 4GB (default: the job file's, or no limit)",
+    )
     parser.add_argument("--force", action="store_true", help="also redo the jobs that are unchanged")
     parser.add_argument("--dry-run", action="store_true", help="show what would run and why, and write nothing")
-    parser.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster, over a shared file system")
     parser.add_argument(
-        "--results", type=Path, metavar="DIR", help="for the summary (default: JOBS.results, or FOLDER/qc-results)"
+        "--scheduler",
+        metavar="ADDRESS",
+        help="run on the Dask cluster at tcp://HOST:8786, over a shared file system (default: this machine)",
     )
     parser.add_argument(
-        "--baseline", type=Path, metavar="FILE", help="fail the jobs that are worse than in this summary"
+        "--results",
+        type=path,
+        metavar="DIR",
+        help="where the summary goes (default: NAME.results for NAME.toml, or qc-results in the folder)",
+    )
+    parser.add_argument(
+        "--baseline",
+        type=path,
+        metavar="FILE",
+        help="the summary.json of an earlier batch; jobs that got worse fail (default: none)",
     )
     parser.add_argument(
         "--tolerance",
@@ -44,7 +72,8 @@ def register(add: Callable[..., ArgumentParser]) -> None:
         action="append",
         default=[],
         metavar="FIGURE=X",
-        help="the loss that a baseline allows (default: snr=0.5, agreement=0.02, size=0.02, speedup=inf)",
+        help="how much worse than the baseline a job may be, in dB for snr and else as a fraction; may be repeated "
+        "(default: snr=0.5, agreement=0.02, size=0.02, speedup=inf)",
     )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON in place of the table")
     parser.set_defaults(command=_batch)

@@ -1,101 +1,112 @@
 """`qc compile` and `qc check`."""
 
-import os
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from qc.compiler.cli.console import ConsoleReporter
+from qc.compiler.cli.options import (
+    SAMPLES,
+    add_model_options,
+    add_strict,
+    load_options,
+    output_file,
+    path,
+    whole_number,
+)
 from qc.ir.errors import InputError, count, printable
 from qc.ir.target import TARGETS
 from qc.runtime.providers import PROVIDERS
 
-if TYPE_CHECKING:
-    from qc.compiler.frontend.load import LoadOptions
+_LARGEST_SEED = 2**53
+"""That of `set_seed`, which `--emit-script` writes."""
 
 
 def register(add: Callable[..., ArgumentParser]) -> None:
     text = "Quantize a model, check the result on ONNX Runtime, and write it with a JSON report."
-    parser = add("compile", help="quantize a model", description=text, allow_abbrev=False)
+    epilog = "example: qc compile model.onnx --script model.alls --calib samples.npz"
+    parser = add("compile", help="quantize a model", description=text, epilog=epilog, allow_abbrev=False)
     parser.add_argument(
-        "model", type=Path, metavar="MODEL", help="the float ONNX file, or a .qir archive to go on from"
+        "model", type=path, metavar="MODEL", help="an ONNX file, float or already quantized, or a .qir from --save-ir"
     )
-    parser.add_argument("--script", type=Path, metavar="FILE", help="a model script (.alls)")
     parser.add_argument(
-        "--calib", type=Path, metavar="PATH", help="samples: an .npy, an .npz, or a folder of those or of images"
+        "--script", type=path, metavar="FILE", help="a model script (.alls) (default: 8 bits, at optimization level 1)"
     )
-    parser.add_argument("-o", "--output", type=file_name, metavar="OUT.onnx", help="default: MODEL.q.onnx")
-    parser.add_argument("--target", choices=list(TARGETS), help="the runtime to compile for (default: cpu)")
     parser.add_argument(
-        "--provider", choices=PROVIDERS, default="cpu", help="the ONNX Runtime provider to calibrate on (default: cpu)"
+        "--calib",
+        type=path,
+        metavar="PATH",
+        help=f"calibration samples: {SAMPLES} (default: the script's dataset; with none, convolutions compute in "
+        "float and fidelity is not measured)",
     )
-    add_model_options(parser)
-    parser.add_argument("--seed", type=int, metavar="N", help="overrides the script's set_seed")
     parser.add_argument(
-        "--tune", action="store_true", help="measure on this machine, and compute in float where that is faster"
+        "-o",
+        "--output",
+        type=output_file(".q.onnx", unlike=".qir"),
+        metavar="OUT.onnx",
+        help="the file to write; the report goes to OUT.json (default: NAME.q.onnx beside NAME.onnx)",
     )
-    parser.add_argument("--dump-ir", type=Path, metavar="DIR", help="write the IR as text after each pass")
-    for flag, name, text in (
-        ("--html", "FILE", "write a page with the verdict, the noise of each layer and suggested script lines"),
-        ("--save-ir", "FILE.qir", "write an archive, for qc inspect, diff and opt, or to compile again"),
-        ("--emit-script", "FILE", "write a script that repeats this compile's choices without a search"),
-    ):
-        parser.add_argument(flag, type=file_name, metavar=name, help=text)
+    parser.add_argument(
+        "--target",
+        choices=list(TARGETS),
+        help="the runtime to compile for; no GPU is needed (default: the script's target, or cpu)",
+    )
+    parser.add_argument(
+        "--provider",
+        choices=PROVIDERS,
+        default="cpu",
+        help="the ONNX Runtime provider to calibrate on; auto takes a GPU if one works (default: cpu)",
+    )
+    parser.add_argument(
+        "--seed",
+        type=whole_number(0, _LARGEST_SEED),
+        metavar="N",
+        help="for the random choices in fitting and training (default: the script's set_seed, or 0)",
+    )
+    parser.add_argument(
+        "--tune",
+        action="store_true",
+        help="time the model on this CPU, and choose what is faster here: float for some layers, or static scales",
+    )
+    add_strict(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON in place of the summary")
+    add_model_options(parser, "how the model is read")
+    extras = parser.add_argument_group("more files to write (default: none)")
+    extras.add_argument(
+        "--html",
+        type=output_file(".html"),
+        metavar="FILE",
+        help="a page with the result, the noise of each layer and suggested script lines",
+    )
+    extras.add_argument(
+        "--save-ir",
+        type=output_file(".qir", unlike=".onnx"),
+        metavar="FILE.qir",
+        help="an archive of the compile, for qc inspect, diff and opt, or to compile again",
+    )
+    extras.add_argument(
+        "--emit-script",
+        type=output_file(".alls"),
+        metavar="FILE",
+        help="a script that repeats this compile's choices without a search",
+    )
+    extras.add_argument("--dump-ir", type=path, metavar="DIR", help="the IR as text, one file after each pass")
     parser.set_defaults(command=_compile)
 
     parser = add(
         "check", help="validate scripts", description="Validate model scripts without compiling.", allow_abbrev=False
     )
-    parser.add_argument("scripts", type=Path, nargs="+", metavar="SCRIPT", help="model scripts (.alls)")
+    parser.add_argument("scripts", type=path, nargs="+", metavar="SCRIPT", help="model scripts (.alls)")
     parser.add_argument(
-        "--model", type=Path, metavar="MODEL", help="also resolve selectors and NMS heads in this model"
+        "--model",
+        type=path,
+        metavar="MODEL",
+        help="also look up the scripts' layers and NMS heads in this ONNX file (default: check the text alone)",
     )
-    add_model_options(parser)
+    add_strict(parser)
+    add_model_options(parser, "how --model is read, as in qc compile")
     parser.set_defaults(command=_check)
-
-
-def add_model_options(parser: ArgumentParser) -> None:
-    for flag, text in (
-        ("--start-node-names", "begin at these ONNX nodes or tensors"),
-        ("--end-node-names", "end at these ONNX nodes or tensors"),
-    ):
-        parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="NAME", help=text)
-    parser.add_argument(
-        "--input-shape",
-        type=_shape,
-        action="append",
-        default=[],
-        metavar="NAME=1,3,224,224",
-        help="fix an input's shape; a word leaves an axis open; may be repeated",
-    )
-    parser.add_argument("--opset", type=int, metavar="N", help="the highest opset that the output may have")
-    parser.add_argument("--strict", action="store_true", help="turn warnings into errors")
-
-
-def file_name(text: str) -> Path:
-    if text.endswith(("/", os.sep)):
-        raise ArgumentTypeError(f"'{text}' is a folder; give a file name, such as {text}model.q.onnx")
-    return Path(text)
-
-
-def _shape(text: str) -> tuple[str, list[int | str]]:
-    name, _, sizes = text.rpartition("=")
-    parts = [part.strip() for part in sizes.strip("[]() ").split(",")]
-    if not all((part.isdecimal() and len(part) < 10) or part.isidentifier() for part in parts):
-        raise ArgumentTypeError(f"'{text}' is not like NAME=1,3,224,224 or NAME=batch,3,224,224")
-    return name, [int(part) if part.isdecimal() else part for part in parts]
-
-
-def load_options(arguments: Namespace) -> "LoadOptions":
-    from qc.compiler.frontend.load import LoadOptions
-
-    return LoadOptions(
-        arguments.start_node_names, arguments.end_node_names, dict(arguments.input_shape), arguments.opset
-    )
 
 
 def _compile(arguments: Namespace) -> int:

@@ -1,9 +1,9 @@
 """`qc doctor`."""
 
-import math
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
+from qc.compiler.cli.options import seconds
 from qc.ir.errors import MachineError, printable
 from qc.runtime.providers import PROVIDERS
 
@@ -18,24 +18,23 @@ _PROBES = {
 
 
 def register(add: Callable[..., ArgumentParser]) -> None:
-    text = "Report the driver, GPUs, libraries and CPU, try each provider and torch, and say how to mend what fails."
+    text = "Report the driver, GPUs, libraries and CPU, try each provider and torch, and say how to fix what fails."
     parser = add("doctor", help="check this machine", description=text, allow_abbrev=False)
-    parser.add_argument("--provider", choices=PROVIDERS, default="cpu", help="exit 3 unless this works (default: cpu)")
     parser.add_argument(
-        "--timeout", type=_seconds, default=60.0, metavar="S", help="when a probe counts as hung (default: 60)"
+        "--provider",
+        choices=PROVIDERS,
+        default="cpu",
+        help="exit with status 3 unless this provider works; auto asks only for the CPU (default: cpu)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=seconds(zero=False, longest=_LONGEST_WAIT),
+        default=60.0,
+        metavar="S",
+        help="seconds after which a test counts as hung (default: 60)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the text")
     parser.set_defaults(command=_doctor)
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= _LONGEST_WAIT:
-        raise ArgumentTypeError(f"'{text}' is not a number of seconds above 0 and up to {_LONGEST_WAIT}")
-    return seconds
 
 
 def _doctor(arguments: Namespace) -> int:

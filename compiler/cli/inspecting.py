@@ -4,10 +4,9 @@ import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 
-from qc.compiler.cli.compiling import add_model_options, file_name, load_options
 from qc.compiler.cli.console import ConsoleReporter, print_table
+from qc.compiler.cli.options import SAMPLES, add_model_options, add_strict, load_options, output_file, path
 from qc.ir.errors import InputError, printable
 
 _FORMAT_VERSION = 1
@@ -18,40 +17,67 @@ _ANY_FILE = "a float model, a compiled model or a .qir archive"
 def register(add: Callable[..., ArgumentParser]) -> None:
     text = "List a model's layers: the names that a script can use, their sizes, bits, noise and kernels."
     inspect = add("inspect", help="show a model's layers", description=text, allow_abbrev=False)
-    inspect.add_argument("file", type=Path, metavar="FILE", help=_ANY_FILE)
-    inspect.add_argument("patterns", nargs="*", metavar="GLOB", help="only these layers, by their names or ONNX names")
+    inspect.add_argument("file", type=path, metavar="FILE", help=_ANY_FILE)
     inspect.add_argument(
-        "--sort", choices=_ORDERS, default="harm", help="default: the worst first if noise was measured, else in order"
+        "patterns", nargs="*", metavar="GLOB", help="only these layers, by their names or ONNX names (default: all)"
     )
     inspect.add_argument(
-        "--layer", action="append", default=[], metavar="NAME", help="show all about a layer; may be a glob"
+        "--sort",
+        choices=_ORDERS,
+        default="harm",
+        help="harm, snr and accumulated sort by the columns 'at outputs', 'own' and 'so far', worst first; order is "
+        "the graph's (default: harm, or order if the noise was not measured)",
+    )
+    inspect.add_argument(
+        "--layer",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="show a layer in detail; may be a glob, and may be repeated (default: the table)",
     )
     inspect.add_argument("--ir", action="store_true", help="print the IR as text, one line for each op")
-    add_model_options(inspect)
+    add_model_options(inspect, "how a float model is read, as in qc compile")
     inspect.set_defaults(command=_inspect)
 
     diff = add("diff", help="compare two compiles", description="Show what changed from A to B.", allow_abbrev=False)
-    diff.add_argument("first", type=Path, metavar="A", help=_ANY_FILE)
-    diff.add_argument("second", type=Path, metavar="B", help="likewise")
-    diff.add_argument("--all", action="store_true", help="list every change of weights and scales, not their count")
+    diff.add_argument("first", type=path, metavar="A", help=_ANY_FILE)
+    diff.add_argument("second", type=path, metavar="B", help="the file to compare it with, of any of those kinds")
+    diff.add_argument("--all", action="store_true", help="also list the layers that differ only in weights or scales")
     diff.add_argument("--ir", action="store_true", help="print a unified diff of the IR's text")
     diff.set_defaults(command=_diff)
 
-    text = "Run passes on an archive, whether or not they help. Those that keep the plan complete are added."
+    text = "Run passes on an archive, whether or not they help. place, calibrate and round-weights are added as needed."
     opt = add("opt", help="run passes on an archive", description=text, allow_abbrev=False)
-    opt.add_argument("archive", type=Path, nargs="?", metavar="FILE.qir", help="from qc compile --save-ir")
+    opt.add_argument("archive", type=path, nargs="?", metavar="FILE.qir", help="an archive from qc compile --save-ir")
     opt.add_argument(
-        "--pass", dest="passes", action="append", default=[], metavar="NAME[:KEY=VALUE,..]", help="may be repeated"
+        "--pass",
+        dest="passes",
+        action="append",
+        default=[],
+        metavar="NAME[:KEY=VALUE,..]",
+        help="a pass from --list, such as calibrate:method=mse; repeat it to run several in order (required)",
     )
-    opt.add_argument("-o", "--output", type=file_name, metavar="OUT.qir", help="the archive to write")
-    opt.add_argument("--calib", type=Path, metavar="PATH", help="samples; with them, the result's noise is measured")
-    opt.add_argument("--dump-ir", type=Path, metavar="DIR", help="write the IR as text after each pass")
-    opt.add_argument("--list", action="store_true", help="list the passes")
+    opt.add_argument(
+        "-o",
+        "--output",
+        type=output_file(".qir", unlike=".onnx"),
+        metavar="OUT.qir",
+        help="the archive to write; qc compile turns it into ONNX (required)",
+    )
+    opt.add_argument(
+        "--calib",
+        type=path,
+        metavar="PATH",
+        help=f"samples, to fit to and to measure the result: {SAMPLES} (default: none)",
+    )
+    opt.add_argument(
+        "--dump-ir", type=path, metavar="DIR", help="write the IR there as text after each pass (default: nowhere)"
+    )
+    opt.add_argument("--list", action="store_true", help="only list the passes and their options")
     opt.set_defaults(command=_opt)
 
-    for parser in (diff, opt):
-        parser.add_argument("--strict", action="store_true", help="turn warnings into errors")
     for parser in (inspect, diff, opt):
+        add_strict(parser)
         parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qc.compiler.cli.console import ConsoleReporter, print_table
+from qc.compiler.cli.options import SAMPLES, add_strict, path, seconds, whole_number
 from qc.ir.errors import InputError, abridge
 from qc.runtime.providers import PROVIDERS
 
 if TYPE_CHECKING:
     from qc.compiler.inspection.profiles import LayerTime
 
-_SAMPLES = "an .npy, an .npz, an image, or a folder of those"
+_MOST_THREADS = 1024
 
 
 def register(add: Callable[..., ArgumentParser]) -> None:
@@ -24,36 +25,52 @@ def register(add: Callable[..., ArgumentParser]) -> None:
         description="Run a model on samples, and show or save its outputs.",
         allow_abbrev=False,
     )
-    run.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
-    run.add_argument("--input", type=Path, required=True, metavar="PATH", help=_SAMPLES)
-    run.add_argument("-o", "--output", type=Path, metavar="OUT.npz", help="save the outputs, keyed by name")
+    run.add_argument("model", type=path, metavar="MODEL", help="an ONNX file")
+    run.add_argument("--input", type=path, required=True, metavar="PATH", help=f"samples: {SAMPLES}")
+    run.add_argument(
+        "-o",
+        "--output",
+        type=path,
+        metavar="OUT.npz",
+        help="save the outputs, keyed by name (default: only show their shapes and ranges)",
+    )
     run.set_defaults(command=_run)
 
     text = "Compare a quantized model with its float model: SNR, cosine, top-1 agreement and accuracy."
     evaluate = add("eval", help="compare with the float model", description=text, allow_abbrev=False)
-    evaluate.add_argument("float_model", type=Path, metavar="FLOAT", help="the float ONNX file")
-    evaluate.add_argument("quantized_model", type=Path, metavar="QUANTIZED", help="the file to judge")
+    evaluate.add_argument("float_model", type=path, metavar="FLOAT", help="the float ONNX file")
+    evaluate.add_argument("quantized_model", type=path, metavar="QUANTIZED", help="the ONNX file to compare with it")
     evaluate.add_argument(
-        "--data", type=Path, required=True, metavar="PATH", help=f"samples as QUANTIZED takes them: {_SAMPLES}"
+        "--data", type=path, required=True, metavar="PATH", help=f"samples as QUANTIZED takes them: {SAMPLES}"
     )
     evaluate.add_argument(
         "--labels",
-        type=Path,
+        type=path,
         metavar="FILE",
-        help="a class number for each sample, or lines of file name and class number",
+        help="for top-1 accuracy: one class number to a line, or a file name and a class number (default: none)",
     )
     evaluate.set_defaults(command=_evaluate)
 
     bench = add(
         "bench", help="time models", description="Time models side by side, against the first.", allow_abbrev=False
     )
-    bench.add_argument("models", type=Path, nargs="+", metavar="MODEL", help="ONNX files")
     bench.add_argument(
-        "--input", type=Path, metavar="PATH", help="time on the first of these samples (default: made-up input)"
+        "models", type=path, nargs="+", metavar="MODEL", help="ONNX files; speed-ups are relative to the first"
     )
-    bench.add_argument("--threads", type=int, default=1, metavar="N", help="threads for each model (default: 1)")
-    bench.add_argument("--seconds", type=float, default=2.0, metavar="S", help="how long to measure (default: 2)")
-    bench.add_argument("--profile", action="store_true", help="also show the time of each layer, on the CPU")
+    bench.add_argument(
+        "--input", type=path, metavar="PATH", help=f"time on the first sample of {SAMPLES} (default: made-up input)"
+    )
+    bench.add_argument(
+        "--threads",
+        type=whole_number(1, _MOST_THREADS),
+        default=1,
+        metavar="N",
+        help="threads for each model (default: 1)",
+    )
+    bench.add_argument(
+        "--seconds", type=seconds(zero=True), default=2.0, metavar="S", help="seconds to measure for (default: 2)"
+    )
+    bench.add_argument("--profile", action="store_true", help="also show the time of each layer (cpu provider only)")
     bench.set_defaults(command=_bench)
 
     for parser in (run, evaluate, bench):
@@ -61,10 +78,10 @@ def register(add: Callable[..., ArgumentParser]) -> None:
             "--provider",
             choices=PROVIDERS,
             default="cpu",
-            help="the ONNX Runtime provider; auto falls back to the CPU (default: cpu)",
+            help="the ONNX Runtime provider; auto takes a GPU if one works (default: cpu)",
         )
         parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
-        parser.add_argument("--strict", action="store_true", help="turn warnings into errors")
+        add_strict(parser)
 
 
 def _run(arguments: Namespace) -> int:

@@ -1,5 +1,7 @@
+import argparse
 import hashlib
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +13,11 @@ from PIL import Image
 
 from graphs import LEVEL_0, cnn, normal, parse, sentences, transformer
 from qc.compiler import InputError
-from qc.compiler.cli import main
+from qc.compiler.cli import build_parser, main
+from qc.compiler.cli import parse as parse_line
 
 ROOT = Path(__file__).parents[2]
+PATHS = ("MODEL", "FLOAT", "QUANTIZED", "FILE", "PATH", "DIR", "OUT", "SCRIPT", "JOBS")
 CALIB = normal(40, 3, 8, 8)
 
 
@@ -95,6 +99,57 @@ def test_bad_input_exits_2_and_leaves_nothing(qc, line, words):
     status, out, err = qc(line)
     assert (status, out) == (2, "") and words in err and "Traceback" not in err
     assert sorted(path.name for path in Path().iterdir()) == ["calib.npy", "model.onnx"]
+
+
+def every_argument():
+    commands = next(action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
+    return [(name, action) for name, parser in commands.choices.items() for action in parser._actions]
+
+
+def test_each_option_says_what_it_does_and_what_holds_without_it():
+    in_a_group_that_says_so = {"html", "save_ir", "emit_script", "dump_ir"}
+    for command, action in every_argument():
+        assert len(action.help.split()) > 1, (command, action.dest)
+        if action.option_strings and action.nargs != 0 and not action.required:
+            told = action.help.rpartition("(default: ")[2]
+            assert told != action.help or "(required)" in told or action.dest in in_a_group_that_says_so, action.dest
+            if action.default not in (None, []):
+                assert told.startswith(str(action.default).removesuffix(".0")), (command, action.dest)
+
+
+def test_no_argument_takes_an_empty_path_for_the_current_folder():
+    paths = [each for _, each in every_argument() if each.metavar and each.metavar.startswith(PATHS)]
+    assert len(paths) > 20
+    for action in paths:
+        with pytest.raises(argparse.ArgumentTypeError, match="empty"):
+            action.type("")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("compile model.onnx --calib ''", "--calib: the path is empty"),
+        ("compile model.onnx -o model.qir", "end the name in .q.onnx"),
+        ("compile model.onnx --save-ir saved.onnx", "end the name in .qir"),
+        ("compile model.onnx --html out/", "such as out/model.html"),
+        ("compile model.onnx --seed 9007199254740993", "from 0 to 9007199254740992"),
+        ("compile model.onnx --cal calib.npy", "qc compile: error: unrecognized arguments: --cal"),
+        ("opt model.qir --pass place -o out.onnx", "end the name in .qir"),
+        ("bench model.onnx --threads 99999999999", "--threads: '99999999999' is not a whole number from 1 to"),
+        ("bench model.onnx --seconds nan", "--seconds: 'nan' is not a number of seconds"),
+        ("bench model.onnx --seconds -1", "--seconds: '-1' is not a number of seconds"),
+    ],
+)
+def test_a_bad_value_names_its_option(capsys, line, words):
+    with pytest.raises(SystemExit, match="2"):
+        main(shlex.split(line))
+    assert words in capsys.readouterr().err
+
+
+def test_files_and_patterns_may_stand_on_both_sides_of_an_option():
+    assert parse_line(["bench", "a", "--seconds", "1", "bench"]).models == [Path("a"), Path("bench")]
+    found = parse_line(["inspect", "a.qir", "--sort", "name", "conv*", "--layer", "fc1"])
+    assert (found.file, found.sort, found.patterns, found.layer) == (Path("a.qir"), "name", ["conv*"], ["fc1"])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,107 @@
+"""The types of arguments, and the options that several commands share."""
+
+import math
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from qc.compiler.frontend.load import LoadOptions
+
+SAMPLES = "an .npy, an .npz, an image, or a folder of those"
+
+
+def path(text: str) -> Path:
+    """An empty one usually comes from a shell variable that is not set, and would mean the current folder."""
+    if not text:
+        raise ArgumentTypeError("the path is empty; for the current folder, write a dot")
+    return Path(text)
+
+
+def output_file(suffix: str, *, unlike: str = "") -> Callable[[str], Path]:
+    """Any name will do but one that ends in `unlike`, which would pass for another of qc's formats."""
+
+    def read(text: str) -> Path:
+        if not text:
+            raise ArgumentTypeError(f"the path is empty; give a file name, such as model{suffix}")
+        if text.endswith(("/", os.sep)):
+            raise ArgumentTypeError(f"'{text}' is a folder; give a file name, such as {text}model{suffix}")
+        if unlike and text.lower().endswith(unlike):
+            raise ArgumentTypeError(f"this does not write a {unlike} file; end the name in {suffix}")
+        return Path(text)
+
+    return read
+
+
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        try:
+            if low <= int(text) <= high:
+                return int(text)
+        except ValueError:
+            pass
+        raise ArgumentTypeError(f"'{text}' is not a whole number from {low} to {high}")
+
+    return read
+
+
+def seconds(*, zero: bool, longest: float = math.inf) -> Callable[[str], float]:
+    wanted = ("of 0 or more" if zero else "above 0") + (f" and up to {longest:g}" if longest < math.inf else "")
+
+    def read(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and 0 <= value <= longest and (value or zero)):
+            raise ArgumentTypeError(f"'{text}' is not a number of seconds {wanted}")
+        return value
+
+    return read
+
+
+def _shape(text: str) -> tuple[str, list[int | str]]:
+    name, _, sizes = text.rpartition("=")
+    parts = [part.strip() for part in sizes.strip("[]() ").split(",")]
+    if not all((part.isdecimal() and len(part) < 10) or part.isidentifier() for part in parts):
+        raise ArgumentTypeError(f"'{text}' is not like NAME=1,3,224,224 or NAME=batch,3,224,224")
+    return name, [int(part) if part.isdecimal() else part for part in parts]
+
+
+def add_strict(parser: ArgumentParser) -> None:
+    parser.add_argument("--strict", action="store_true", help="turn warnings into errors (exit status 2)")
+
+
+def add_model_options(parser: ArgumentParser, title: str) -> None:
+    group = parser.add_argument_group(title)
+    for flag, text in (
+        ("--start-node-names", "begin at these ONNX nodes or tensors (default: the model's inputs)"),
+        ("--end-node-names", "end at these ONNX nodes or tensors (default: the model's outputs)"),
+    ):
+        group.add_argument(flag, nargs="+", action="extend", default=[], metavar="NAME", help=text)
+    group.add_argument(
+        "--input-shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME=1,3,224,224",
+        help="fix an input's shape; a word such as batch leaves that axis open; repeat it for more inputs "
+        "(default: the model's shapes)",
+    )
+    group.add_argument(
+        "--opset",
+        type=int,
+        metavar="N",
+        help="the highest opset that the output may have, 13 or more (default: no limit, which gives 17, or 21 for "
+        "4-bit and 16-bit types or a `require`, or the model's own if that is newer)",
+    )
+
+
+def load_options(arguments: Namespace) -> "LoadOptions":
+    from qc.compiler.frontend.load import LoadOptions
+
+    return LoadOptions(
+        arguments.start_node_names, arguments.end_node_names, dict(arguments.input_shape), arguments.opset
+    )
