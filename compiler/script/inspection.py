@@ -48,14 +48,14 @@ def commands(post: str) -> tuple[Command, ...]:
             CONFIG,
             "checker_cfg",
             "Measures each layer's noise, and tries script lines on the worst. It leaves the model as it is. "
-            "When allowed, it runs from level 2, with `--html` or `--save-ir`, and if the SNR is under 10 dB.",
+            "Without this line, it runs from level 2, with `--html` or `--save-ir`, and if the SNR is under 10 dB.",
             (
-                Parameter("policy", POLICY, "`enabled`, the default on this line, always runs."),
+                Parameter("policy", POLICY, "Default: enabled."),
                 Parameter("dataset_size", COUNT, "Samples to measure on, the held-back ones first. Default: 8."),
                 Parameter(
                     "analyze_mode",
                     choice(("simple", "advanced")),
-                    "`advanced` measures every layer's harm at the outputs, and `simple`, the default, the suspects'.",
+                    "`advanced` measures the harm at the outputs of every layer. Default: simple, only the noisiest.",
                 ),
                 *skipped("batch_norm_checker", "batch_size"),
             ),
@@ -64,24 +64,29 @@ def commands(post: str) -> tuple[Command, ...]:
         Command(
             CONFIG,
             "decisions",
-            "Settles what a compile would find out by measuring. `--emit-script` writes it. qc only.",
+            "Says which automatic steps to keep, so that the compile need not measure them. "
+            "`--emit-script` writes it. qc only.",
             (
-                Parameter("keep", _STEPS, "They run, and are not measured."),
-                Parameter("drop", _STEPS, "They do not run."),
-                Parameter("held_back", choice(("few", "many")), "`many` holds samples back as a `require` does."),
-                Parameter("wide_types", FLAG, "Use opset 21, as a `require` does."),
+                Parameter("keep", _STEPS, "These steps run."),
+                Parameter("drop", _STEPS, "These steps do not run."),
+                Parameter(
+                    "held_back",
+                    choice(("few", "many")),
+                    "`many` holds back as many samples as a `require` does. Default: few.",
+                ),
+                Parameter("wide_types", FLAG, "Use opset 21, as a `require` does. Default: False."),
             ),
             _decisions,
         ),
         Command(
             post,
             "set_precision",
-            "Sets precisions where a search does: after equalization and smoothing, and before weights are refitted. "
-            "A `quantization_param` for the layer wins. `--emit-script` writes it. qc only.",
+            "Sets precisions at the point where a search would: after equalization and smoothing, and before "
+            "weights are refitted. A `quantization_param` for the layer wins. `--emit-script` writes it. qc only.",
             (
-                Parameter("layers", LAYERS, required=True),
-                Parameter("precision_mode", _MODE),
-                Parameter("activations", choice(map(str, Activations))),
+                Parameter("layers", LAYERS, "The layers to set.", required=True),
+                Parameter("precision_mode", _MODE, "This or `activations` must be given."),
+                Parameter("activations", choice(map(str, Activations)), "As in `quantization_param`."),
             ),
             _set_precision,
         ),

@@ -3,7 +3,7 @@
 from qc.compiler.recipe import Recipe
 from qc.compiler.script import nms_config
 from qc.compiler.script.command import Call, Command, Parameter, Status
-from qc.compiler.script.values import COUNT, FLAG, LAYERS, NUMBERS, PATH, SHARE, choice, list_of, number
+from qc.compiler.script.values import FLAG, LAYERS, NUMBERS, PATH, SHARE, choice, list_of, number
 from qc.ir.inputs import CONVERSIONS, Convert, Normalize, Rescale, SwapAxes
 from qc.ir.module import INPUT_LAYER
 from qc.ir.selector import Selector
@@ -86,17 +86,22 @@ COMMANDS = (
         doc="Computes `(x - mean) / std` inside the model, so that the caller supplies raw values.",
         parameters=(
             Parameter("mean", NUMBERS, "One for each channel, or one for all, in raw units.", required=True),
-            Parameter("std", NUMBERS, "Likewise. 255 takes pixels to 0–1.", required=True),
+            Parameter("std", NUMBERS, "One for each channel, or one for all. 255 takes pixels to 0–1.", required=True),
             _INPUT,
         ),
         handler=_normalization,
     ),
     Command(
         "input_conversion",
-        doc="With `A_to_B`, the caller supplies A and the network receives B.",
+        doc="Converts the colour format of an input inside the model.",
         parameters=(
             _INPUT,
-            Parameter("conversion_type", choice(CONVERSIONS), required=True),
+            Parameter(
+                "conversion_type",
+                choice(CONVERSIONS),
+                "With `A_to_B`, the caller supplies A and the network receives B.",
+                required=True,
+            ),
             Parameter("emulator_support", status=Status.SKIPPED),
         ),
         handler=_conversion,
@@ -104,12 +109,16 @@ COMMANDS = (
     ),
     Command(
         "resize",
-        doc="Gives an input or an output a new outer size.",
+        doc="Resizes inside the model, so that the caller supplies an input, or receives an output, of another size.",
         parameters=(
             Parameter("layer", LAYERS, "An input layer, an output layer or the layer before one. Default: all inputs."),
-            Parameter("resize_shapes", _SIZE, "Height and width.", required=True),
+            Parameter("resize_shapes", _SIZE, "The height and width that the caller sees.", required=True),
             Parameter("resize_method", choice(("bilinear", "nearest_neighbor")), "Default: bilinear."),
-            Parameter("pixels_mode", choice(("half_pixels", "align_corners", "disabled")), "Default: half_pixels."),
+            Parameter(
+                "pixels_mode",
+                choice(("half_pixels", "align_corners", "disabled")),
+                "How the pixel grids are aligned. Default: half_pixels.",
+            ),
             _ENGINE,
         ),
         handler=_resize,
@@ -126,8 +135,8 @@ COMMANDS = (
         doc="Sets the type and layout that the caller supplies, wherever the line stands. qc only.",
         parameters=(
             _INPUT,
-            Parameter("dtype", choice(("uint8", "float32"))),
-            Parameter("layout", choice(("nchw", "nhwc"))),
+            Parameter("dtype", choice(("uint8", "float32")), "Default: the model's type."),
+            Parameter("layout", choice(("nchw", "nhwc")), "Default: the model's layout."),
         ),
         handler=_input_format,
     ),
@@ -136,7 +145,7 @@ COMMANDS = (
         doc="Replaces the activation of a layer that makes an output.",
         parameters=(
             Parameter("layer", LAYERS, "Default: all outputs."),
-            Parameter("activation", choice(ACTIVATIONS), required=True),
+            Parameter("activation", choice(ACTIVATIONS), "`linear` removes the activation.", required=True),
         ),
         handler=_output_activation,
         first_is_optional=True,
@@ -146,7 +155,7 @@ COMMANDS = (
         doc="Appends a softmax or an argmax to an output.",
         parameters=(
             Parameter("layer", LAYERS, "Default: all outputs."),
-            Parameter("activation", choice(("softmax", "argmax")), required=True),
+            Parameter("activation", choice(("softmax", "argmax")), "What to append.", required=True),
             Parameter("axis", number(-8, 7, whole=True), "Counted as in NHWC. Default: -1, the channels."),
             _ENGINE,
         ),
@@ -155,27 +164,50 @@ COMMANDS = (
     ),
     Command(
         "nms_postprocess",
-        doc="Puts box decoding and suppression into the graph. Keywords override the JSON file.",
+        doc="Puts box decoding and non-maximum suppression into the model. Arguments override the "
+        "[JSON config](scripts.md#nms_postprocess).",
         parameters=(
-            Parameter("config_path", PATH, "Default: the architecture's COCO settings."),
+            Parameter("config_path", PATH, "The JSON config. Default: the architecture's COCO settings."),
             Parameter(
                 "meta_arch",
                 choice((*ARCHITECTURES, *nms_config.NOT_OFFERED)),
-                "Only the first five are offered.",
+                "The kind of detector. The last three are not offered: they warn, and leave the outputs as they are.",
                 required=True,
             ),
             _ENGINE,
-            Parameter("bbox_decoding_only", FLAG, "Decode, and do not suppress."),
-            Parameter("classes", number(1, nms_config.MAX_COUNT, whole=True)),
-            Parameter("nms_scores_th", SHARE, "Default: 0.3."),
-            Parameter("nms_iou_th", SHARE, "Default: 0.6."),
-            Parameter("max_proposals_per_class", number(1, nms_config.MAX_COUNT, whole=True), "Default: 100."),
-            Parameter("image_dims", _SIZE, "Only compared with the network's input size."),
-            Parameter("regression_length", COUNT, "yolov8: bins for each side. Default: 16."),
-            Parameter("background_removal", FLAG),
-            Parameter("background_removal_index", number(0, whole=True)),
-            Parameter("centers_scale_factor", number(1e-6), "ssd. Default: 10."),
-            Parameter("bbox_dimensions_scale_factor", number(1e-6), "ssd. Default: 5."),
+            Parameter("bbox_decoding_only", FLAG, "Decode the boxes, and do not suppress. Default: False."),
+            Parameter(
+                "classes",
+                number(1, nms_config.MAX_COUNT, whole=True),
+                "Counting any background class. Default: 80, or 91 for ssd without a config.",
+            ),
+            Parameter("nms_scores_th", SHARE, "Boxes with a lower score are dropped. Default: 0.3."),
+            Parameter("nms_iou_th", SHARE, "A box that overlaps a better one by more is dropped. Default: 0.6."),
+            Parameter(
+                "max_proposals_per_class",
+                number(1, nms_config.MAX_COUNT, whole=True),
+                "Boxes in the output, for each class. Default: 100.",
+            ),
+            Parameter("image_dims", _SIZE, "Height and width. They are only checked against the network's input size."),
+            Parameter(
+                "regression_length",
+                number(1, 1024, whole=True),
+                "For yolov8: the bins for each side of a box. Default: 16.",
+            ),
+            Parameter(
+                "background_removal",
+                FLAG,
+                "Leave the background class out. Default: False, or True for ssd without a config.",
+            ),
+            Parameter("background_removal_index", number(0, whole=True), "The background class. Default: 0."),
+            Parameter(
+                "centers_scale_factor", number(1e-6), "For ssd: divides the offsets of the centres. Default: 10."
+            ),
+            Parameter(
+                "bbox_dimensions_scale_factor",
+                number(1e-6),
+                "For ssd: divides the logarithms of the sizes. Default: 5.",
+            ),
             *(Parameter(name, status=Status.SKIPPED) for name in nms_config.CHIP_FIELDS),
         ),
         handler=_nms,

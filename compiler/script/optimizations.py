@@ -16,12 +16,10 @@ from qc.compiler.script.values import (
 from qc.passes.calibration.calibrate import ClipRule
 
 PRE, POST = "pre_quantization_optimization", "post_quantization_optimization"
-_POLICY = Parameter(
-    "policy", POLICY, "`enabled`, the default on this line, always runs; `allowed` lets the compiler decide."
-)
+_POLICY = Parameter("policy", POLICY, "Default: enabled.")
 _LAYERS = Parameter("layers", LAYERS, "Default: all.")
-_CLIPPED = Parameter("layers", LAYERS, required=True)
-_VALUES = Parameter("clipping_values", INTERVAL, "Percent, or real values for `manual`.")
+_CLIPPED = Parameter("layers", LAYERS, "The layers to clip.", required=True)
+_VALUES = Parameter("clipping_values", INTERVAL, "Percentiles from 0 to 100, or the values themselves for `manual`.")
 
 
 def _switch(field: str) -> Callable[[Recipe, Call], None]:
@@ -57,14 +55,14 @@ COMMANDS = (
     Command(
         PRE,
         "equalization",
-        "Rescales channels between layers, so that they fill one range. Allowed from level 0.",
+        "Rescales channels between layers, so that they fill one range. Tried from level 0.",
         (_POLICY, _LAYERS),
         _switch("equalization"),
     ),
     Command(
         PRE,
         "matmul_equalization",
-        "Moves the outlier channels of a dense layer's input into its weights. Allowed from level 1.",
+        "Moves the outlier channels of a dense layer's input into its weights. Tried from level 1.",
         (_POLICY, _LAYERS, *skipped("matmul_bias")),
         _switch("smoothing"),
     ),
@@ -77,7 +75,7 @@ COMMANDS = (
             Parameter(
                 "mode",
                 choice(("disabled", "manual", "percentile", "percentile_force")),
-                "`disabled` keeps the extremes.",
+                "Default: disabled, which keeps the extremes.",
             ),
             _VALUES,
             *skipped("recollect_stats"),
@@ -102,7 +100,7 @@ COMMANDS = (
     Command(
         POST,
         "bias_correction",
-        "Cancels the mean error of each layer. Allowed from level 1.",
+        "Cancels the mean error of each layer. Tried from level 1.",
         (_POLICY, _LAYERS, *skipped("batch_size", "cache_compression", "calibset_size", "fast_ibc")),
         _switch("bias_correction"),
     ),
@@ -110,18 +108,18 @@ COMMANDS = (
         POST,
         "compensated_rounding",
         "Refits each layer's weights to its quantized input, and rounds them with error feedback. "
-        "Allowed from level 1. qc only.",
+        "Tried from level 1. qc only.",
         (_POLICY, _LAYERS),
         _switch("rounding"),
     ),
     Command(
         POST,
         "mix_precision_search",
-        "Gives more bits to the layers that harm the outputs most. Allowed from level 1, where it only rescues a model "
-        "that a few layers wreck.",
+        "Gives more bits to the layers that harm the outputs most. Tried from level 1, but then only if a few layers "
+        "wreck the result.",
         (
             _POLICY,
-            Parameter("snr_cap", NUMBER, "As `require(min_snr=)`."),
+            Parameter("snr_cap", NUMBER, "The SNR to reach in dB, as with `require(min_snr=)`."),
             *skipped(
                 "dataset_size",
                 "batch_size",

@@ -9,8 +9,14 @@ from qc.compiler.script.table import COMMANDS
 _INTRODUCTION = """\
 # Script commands
 
-Generated from the compiler's table of commands by `make docs`. [Model scripts](scripts.md) has the syntax and what
-the commands mean in detail. Arguments may be given by position, in the order shown; those in bold are required."""
+Every command that a script may hold. [Model scripts](scripts.md) has the syntax, the ways to select `layers`, and
+examples. `make docs` generates this page from the compiler's table of commands.
+
+- Give arguments by name, or by position in the order shown. Those in bold are required.
+- "qc only" marks what Hailo's dialect does not have.
+- "Skipped" arguments are accepted, so that Hailo's scripts work, and have no effect.
+- `policy=enabled` always runs a step, and `disabled` never does. With `allowed`, the optimization level decides whether
+  the step is tried, as it does when the script has no line for it."""
 
 
 def reference_page() -> str:
@@ -20,7 +26,7 @@ def reference_page() -> str:
         (
             Status.NOT_OFFERED,
             "Not offered",
-            "These warn by name and have no effect, unless their policy is `disabled`.",
+            "These have no effect. Each gives a warning, unless its policy is `disabled` or `allowed`.",
         ),
         (
             Status.SKIPPED,
@@ -34,13 +40,15 @@ def reference_page() -> str:
 
 def _section(command: Command) -> Iterator[str]:
     yield from (f"## `{command.title}`", "", command.doc, "", "| Argument | Values | Meaning |", "|---|---|---|")
-    for index, parameter in enumerate(command.parameters):
-        if parameter.status is Status.CARRIED_OUT:
-            name = f"**`{parameter.name}`**" if parameter.required else f"`{parameter.name}`"
-            optional = " May be left out by position." if command.first_is_optional and not index else ""
-            yield f"| {name} | {parameter.type.description} | {parameter.doc}{optional} |"
+    # One without effect still takes up its position, so it gets a row if others follow.
+    shown = 1 + max(index for index, each in enumerate(command.parameters) if each.status is Status.CARRIED_OUT)
+    for index, parameter in enumerate(command.parameters[:shown]):
+        name = f"**`{parameter.name}`**" if parameter.required else f"`{parameter.name}`"
+        meaning = parameter.doc if parameter.status is Status.CARRIED_OUT else f"{parameter.status.value.capitalize()}."
+        optional = " If it is left out, the next argument may come first." * (command.first_is_optional and not index)
+        yield f"| {name} | {parameter.type.description} | {meaning}{optional} |"
     for status in (Status.SKIPPED, Status.NOT_OFFERED):
-        if names := [f"`{parameter.name}`" for parameter in command.parameters if parameter.status is status]:
+        if names := [f"`{parameter.name}`" for parameter in command.parameters[shown:] if parameter.status is status]:
             yield from ("", f"{status.value.capitalize()}: {', '.join(names)}.")
 
 

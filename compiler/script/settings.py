@@ -133,7 +133,9 @@ COMMANDS = (
                 "2 adds `finetune`; 3 and 4 add `adaround`, on 256 and on 1024 samples.",
             ),
             Parameter(
-                "compression_level", number(0, 5, whole=True), "A fifth of the weights at 4 bits for each. Default: 0."
+                "compression_level",
+                number(0, 5, whole=True),
+                "Each level puts another fifth of the weights at 4 bits. Default: 0.",
             ),
             _BATCH_SIZE,
         ),
@@ -143,16 +145,24 @@ COMMANDS = (
         "quantization_param",
         doc="Sets the precision of layers.",
         parameters=(
-            Parameter("layers", LAYERS, required=True),
+            Parameter("layers", LAYERS, "The layers to set.", required=True),
             Parameter(
-                "precision_mode", choice(_MODES), "Bits of the input, the weights and the output. Default: a8_w8."
+                "precision_mode",
+                choice(_MODES),
+                "[Bits](scripts.md#bit-widths) of the input, the weights and the output. Default: a8_w8.",
             ),
             Parameter(
-                "activations", choice(map(str, Activations)), "Where a dense layer's input scale comes from. qc only."
+                "activations",
+                choice(map(str, Activations)),
+                "Where a dense layer's input scale comes from. Default: the compiler chooses. qc only.",
             ),
-            Parameter("weight_group_size", number(2, whole=True), "Weights of a channel that share a scale."),
+            Parameter(
+                "weight_group_size", number(2, whole=True), "How many weights of a channel share a scale. Default: all."
+            ),
             Parameter("force_range_out", INTERVAL, "Replaces the calibrated range of the result."),
-            Parameter("force_range_in", INTERVAL, "Replaces that of the inputs, for all 8-bit layers that read them."),
+            Parameter(
+                "force_range_in", INTERVAL, "Replaces the range of the inputs, for all 8-bit layers that read them."
+            ),
             Parameter(
                 "force_range_index", number(0, whole=True), "Limits `force_range_in` to one input, counted from 0."
             ),
@@ -171,6 +181,7 @@ COMMANDS = (
             Parameter(
                 "method",
                 choice(("auto", "minmax", "percentile", "entropy", "mse")),
+                "`auto` measures minmax, mse and percentile, and keeps the best. "
                 "Default: auto from level 1, and minmax below. qc only.",
             ),
             Parameter("percentiles", INTERVAL, "For the percentile method. Default: [0.001, 99.999]. qc only."),
@@ -187,8 +198,10 @@ COMMANDS = (
         "compression_params",
         "Assigns bit widths automatically, until a share of the parameters has them.",
         (
-            Parameter("auto_4bit_weights_ratio", SHARE, "Overrides `compression_level`."),
-            Parameter("auto_16bit_weights_ratio", SHARE, "These layers become a16_w16."),
+            Parameter(
+                "auto_4bit_weights_ratio", SHARE, "The share that gets 4-bit weights. It overrides `compression_level`."
+            ),
+            Parameter("auto_16bit_weights_ratio", SHARE, "The share that becomes a16_w16. Default: 0."),
             Parameter(
                 "order",
                 choice(("largest", "sensitivity")),
@@ -200,28 +213,39 @@ COMMANDS = (
     ),
     Command(
         "set_seed",
-        doc="Seeds the choice of positions to fit on, and the order of training. `--seed` overrides it.",
-        parameters=(Parameter("seed", number(0, 2**53, whole=True), required=True),),
+        doc="Seeds the random choices in fitting and training. `--seed` overrides it.",
+        parameters=(
+            Parameter("seed", number(0, 2**53, whole=True), "Without this command, the seed is 0.", required=True),
+        ),
         handler=_set_seed,
     ),
     Command(
         "target",
         doc="Names the runtime to compile for. `--target` overrides it. qc only.",
         parameters=(
-            Parameter("name", choice(TARGETS), required=True),
-            Parameter("activation_type", choice(("uint8", "int8")), "uint8 on cpu, and int8 on the others."),
+            Parameter(
+                "name", choice(TARGETS), "Without this command, the [target](gpu.md#targets) is cpu.", required=True
+            ),
+            Parameter(
+                "activation_type",
+                choice(("uint8", "int8")),
+                "Only checked: it must be uint8 on cpu, and int8 on the others.",
+            ),
         ),
         handler=_target,
     ),
     Command(
         "require",
-        doc="Searches for the fastest mix of precisions that meets the bounds, and exits 4 if there is none. qc only.",
+        doc="Searches for the fastest mix of precisions that meets the bounds, and exits with status 4 if there is none. "
+        "qc only.",
         parameters=(
-            Parameter("min_snr", NUMBER, "dB, of the worst output or channel group."),
+            Parameter("min_snr", NUMBER, "The [SNR](usage.md#snr) in dB."),
             Parameter("min_agreement", SHARE, "Share of top-1 answers equal to the float model's."),
-            Parameter("max_size", number(0), "Bytes over those of the source model."),
+            Parameter("max_size", number(0), "The file's size as a share of the source model's, such as 0.2."),
             Parameter(
-                "min_speedup", number(0), "Over the float model, on one thread of this machine. It implies `--tune`."
+                "min_speedup",
+                number(0),
+                "Speed relative to the float model, on one thread of this machine. It implies `--tune`.",
             ),
         ),
         handler=_require,

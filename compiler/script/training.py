@@ -19,34 +19,54 @@ _LOSS_LAYERS = Type("layers", lambda value, source: getattr(LAYERS.read(value, s
 
 def _common(epochs: int, batch: int, rate: str, level: str) -> tuple[Parameter, ...]:
     return (
-        Parameter("policy", POLICY, f"`enabled`, the default on this line, always runs; `allowed` {level}."),
+        Parameter("policy", POLICY, f"Default: enabled. With `allowed`, it {level}."),
         Parameter("layers", LAYERS, "The layers to train. Default: all."),
         Parameter("learning_rate", _SIZE, rate),
         Parameter("dataset_size", COUNT, "Samples to train on. Default: 1024."),
-        Parameter("epochs", number(1, 1e6, whole=True), f"Default: {epochs}."),
-        Parameter("batch_size", COUNT, f"Default: {batch}."),
-        Parameter("shuffle", FLAG, "Default: True."),
+        Parameter("epochs", number(1, 1e6, whole=True), f"Passes over the samples. Default: {epochs}."),
+        Parameter("batch_size", COUNT, f"Samples in one step. Default: {batch}."),
+        Parameter("shuffle", FLAG, "Take the samples in a new order in each epoch. Default: True."),
         Parameter("device", choice(("auto", "cpu", "cuda")), "Default: auto, a GPU if one works. qc only."),
     )
 
 
 _RATE = "Scaled for each layer to the size of its weights. Default: 1e-4 × √(batch_size / 8)."
 _DISTILLATION = (
-    Parameter("warmup_epochs", _SIZE, "Default: a sixteenth of the epochs."),
-    Parameter("warmup_strategy", choice(("gradual", "constant")), "Rise from `warmup_lr` (the default), or hold it."),
-    Parameter("warmup_lr", _SIZE, "Default: 0 if gradual, and a quarter of the rate if constant."),
-    Parameter("lr_schedule_type", choice(("cosine_restarts", "exponential", "constant")), "Default: cosine_restarts."),
-    Parameter("decay_epochs", number(1e-3), "The length of a period. Default: all epochs after the warm-up."),
+    Parameter("warmup_epochs", _SIZE, "The length of the warm-up. Default: a sixteenth of the epochs."),
+    Parameter(
+        "warmup_strategy",
+        choice(("gradual", "constant")),
+        "The rate rises from `warmup_lr`, or stays there. Default: gradual.",
+    ),
+    Parameter("warmup_lr", _SIZE, "The first rate. Default: 0 if gradual, and a quarter of the rate if constant."),
+    Parameter(
+        "lr_schedule_type",
+        choice(("cosine_restarts", "exponential", "constant")),
+        "How the rate falls after the warm-up. Default: cosine_restarts.",
+    ),
+    Parameter(
+        "decay_epochs",
+        number(1e-3),
+        "The length of one period of that schedule. Default: all epochs after the warm-up.",
+    ),
     Parameter("decay_rate", SHARE, "What each period multiplies the rate by. Default: 0.5."),
     Parameter("optimizer", choice(("adam", "sgd", "momentum", "rmsprop")), "Default: adam."),
-    Parameter("def_loss_type", _LOSS, "Default: l2rel."),
+    Parameter(
+        "def_loss_type",
+        _LOSS,
+        "Squared error (l2), its root relative to the signal (l2rel), cross entropy or cosine. Default: l2rel.",
+    ),
     Parameter("loss_layer_names", _LOSS_LAYERS, "Where the loss is taken. Default: the outputs, before any softmax."),
     Parameter("loss_types", list_of(_LOSS), "One for each loss layer."),
     Parameter("loss_factors", list_of(_SIZE), "One for each loss layer. Default: 1."),
-    Parameter("meta_arch", choice(("yolo",)), "A head's centers, scales, objectness and classes count alike."),
+    Parameter(
+        "meta_arch",
+        choice(("yolo",)),
+        "Gives a head's centres, sizes, objectness and classes equal weight in the loss.",
+    ),
     Parameter("stop_gradient_at_loss", FLAG, "No gradient from later layers passes a loss layer. Default: False."),
     Parameter("labels", PATH, "A class for each sample. Adds their cross entropy to the loss. qc only."),
-    Parameter("augment", FLAG, "Distil from crops and mirror images of pictures. Default: True. qc only."),
+    Parameter("augment", FLAG, "Train on crops and mirror images of pictures. Default: True. qc only."),
     Parameter("layers_to_freeze", LAYERS, "These are not trained."),
     Parameter("native_layers", LAYERS, "These are not trained, and compute in float during training."),
     Parameter("native_activations", FLAG, "Activations are not rounded during training. Default: False."),
@@ -54,7 +74,7 @@ _DISTILLATION = (
     *skipped("val_batch_size", "log_debug_data"),
 )
 _WEIGHTS = (
-    Parameter("train_scales", FLAG, "Default: True."),
+    Parameter("train_scales", FLAG, "Train the scales too. Default: True."),
     Parameter("bias_only", FLAG, "Train only the biases. Default: False."),
     Parameter("force_pruning", FLAG, "Weights that are zero in the float model stay zero. Default: False."),
 )
@@ -132,8 +152,8 @@ COMMANDS = (
     Command(
         POST,
         "train_encoding",
-        "Trains the scales of weights and activations, and leaves codes and biases as they are.",
-        (*_common(8, 8, _RATE, "does not"), *_DISTILLATION, *skipped(*(each.name for each in _WEIGHTS))),
+        "Trains the scales of weights and activations, and leaves integer weights and biases as they are.",
+        (*_common(8, 8, _RATE, "does not run"), *_DISTILLATION, *skipped(*(each.name for each in _WEIGHTS))),
         _train_encoding,
     ),
     Command(
@@ -141,16 +161,21 @@ COMMANDS = (
         "adaround",
         "Learns, block by block, which way each weight is rounded.",
         (
-            *_common(32, 32, "In codes. Default: 12 over the steps of a block, at most 0.1.", "runs from level 3"),
+            *_common(
+                32,
+                32,
+                "In integer steps of a weight. Default: 12 divided by a block's training steps, at most 0.1.",
+                "runs from level 3",
+            ),
             Parameter(
                 "mode",
                 choice(("train_4bit", "train_all")),
                 "Which layers. Default: train_4bit, and train_all at levels 3 and 4.",
             ),
-            Parameter("train_bias", FLAG, "Default: True."),
-            Parameter("warmup", SHARE, "The share of the steps before weights are pulled to codes. Default: 0.2."),
+            Parameter("train_bias", FLAG, "Train the biases too. Default: True."),
+            Parameter("warmup", SHARE, "The share of the steps before weights are pulled to integers. Default: 0.2."),
             Parameter("weight", _SIZE, "The strength of that pull. Default: 0.01."),
-            Parameter("b_range", list_of(number(1), 2), "Its exponent, first and last. Default: [20, 2]."),
+            Parameter("b_range", list_of(number(1), 2), "The pull's exponent, first and last. Default: [20, 2]."),
             Parameter("decay_start", SHARE, "The share of the pull before the exponent falls. Default: 0."),
             *skipped("bias_correction_count", "cache_compression"),
         ),

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from graphs import cnn, layer, normal
 from qc.compiler import InputError, check_script
 from qc.compiler.script.bind import bind, read_script
+from qc.compiler.script.command import Status
 from qc.compiler.script.parse import Source
 from qc.compiler.script.reference import reference_page
 from qc.compiler.script.table import COMMANDS
@@ -214,6 +216,15 @@ def test_any_arguments_give_a_recipe_or_one_of_our_errors(data):
     arguments = [key + value for key, value in data.draw(st.lists(st.tuples(keys, values), max_size=4))]
     with contextlib.suppress(InputError):
         assert recipe_of(f"{command.name}({', '.join(filter(None, [command.feature, *arguments]))})").level <= 4
+
+
+def test_the_reference_explains_every_argument_in_the_order_of_positions():
+    page = reference_page()
+    for command in (each for each in COMMANDS.values() if each.status is Status.CARRIED_OUT):
+        section = page.partition(f"## `{command.title}`")[2].partition("\n## ")[0]
+        rows = re.findall(r"(?m)^\| \**`(\w+)`\** \| .+ \| .+ \|$", section)
+        assert rows == [each.name for each in command.parameters][: len(rows)]
+        assert {each.name for each in command.parameters if each.status is Status.CARRIED_OUT} <= {*rows}
 
 
 def test_the_reference_page_is_up_to_date():
