@@ -1,53 +1,36 @@
-"""What programs may rely on. Entries can be added here, and never removed or renamed."""
+"""What programs may rely on, as public_api.txt lists it. Names may be added, and never removed or renamed."""
 
-import inspect
-from dataclasses import fields
+import pytest
+from promises import keys, offered, promised, python_names
 
 import qc.compiler
-import qc.runtime
 
 
-def names(item):
-    return (
-        " ".join(field.name for field in fields(item))
-        if inspect.isclass(item)
-        else " ".join(inspect.signature(item).parameters)
-    )
+def broken(now):
+    return {topic: gone for topic, words in promised().items() if (gone := sorted({*words} - {*now.get(topic, ())}))}
 
 
-def test_functions_and_results_keep_their_names():
-    assert names(qc.compiler.compile_model) == (
-        "model script calib output target start_node_names end_node_names input_shapes opset seed dump_ir strict "
-        "metric min_metric provider loss html save_ir emit_script tune"
-    )
-    assert names(qc.compiler.check_script) == "script model"
-    assert names(qc.compiler.Report) == (
-        "model output target opset source_sha256 script_sha256 inputs float_bytes bytes fit_samples "
-        "held_back_samples fidelity speedup layers decisions sensitivity warnings notes passes training "
-        "noise suggestions"
-    )
-    assert names(qc.compiler.LayerReport) == (
-        "name op onnx_nodes parameters precision activations decided_by kernel reason speed_cost"
-    )
-    assert names(qc.runtime.run) == "model inputs provider"
-    assert names(qc.runtime.evaluate) == "float_model quantized_model data labels provider"
-    assert names(qc.runtime.bench) == "models inputs threads seconds provider"
-    assert names(qc.runtime.Fidelity) == "samples snr agreement parts float_accuracy accuracy"
-    assert names(qc.runtime.PartFidelity) == "name snr cosine"
-    assert names(qc.runtime.Timing) == "model milliseconds speedup runs"
+def test_every_promised_name_is_still_offered():
+    assert len(promised()) > 50
+    assert broken(offered()) == {}
 
 
-def test_errors_carry_their_exit_status():
-    errors = qc.compiler.InputError, qc.compiler.MachineError, qc.compiler.RequirementError
-    assert [error.exit_status for error in errors if issubclass(error, qc.compiler.QcError)] == [2, 3, 4]
+@pytest.mark.parametrize(
+    ("function", "gone"),
+    [
+        (lambda script, *, model=None, more=1: None, None),
+        (lambda script, model=None: None, None),
+        (lambda script: None, ["model=None"]),
+        (lambda script, *, model="": None, ["model=None"]),
+        (lambda *, script, model=None: None, ["0:script"]),
+        (lambda script, /, *, model=None: None, ["script"]),
+        (lambda script, more, *, model=None: None, ["requires(script)"]),
+    ],
+)
+def test_only_a_change_that_breaks_a_caller_is_caught(monkeypatch, function, gone):
+    monkeypatch.setitem(vars(qc.compiler), "check_script", function)
+    assert broken(dict(python_names())).get("qc.compiler.check_script") == gone
 
 
-def test_batches_keep_their_names():
-    assert names(qc.compiler.run_batch) == (
-        "source jobs threads timeout memory force dry_run scheduler results baseline tolerances on_update"
-    )
-    assert names(qc.compiler.BatchResult) == "jobs folder seconds notes"
-    assert names(qc.compiler.JobResult) == (
-        "name status cause model script output report log target snr agreement bytes size_ratio speedup warnings "
-        "seconds host exit_status"
-    )
+def test_nested_keys_are_told_apart():
+    assert list(keys({"a": [{"b": 1}], "b": {"c": None}})) == [".a", ".a[].b", ".b", ".b.c"]
