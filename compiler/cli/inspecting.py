@@ -87,7 +87,8 @@ def _print_json(content: dict[str, object]) -> None:
 
 def _inspect(arguments: Namespace) -> int:
     from qc.compiler.cli import layer_views
-    from qc.compiler.inspection.rows import ORDERS, layer_rows, selected
+    from qc.compiler.inspection.rows import ORDERS, layer_rows
+    from qc.compiler.inspection.selection import selected
     from qc.compiler.inspection.subject import open_subject
     from qc.ir.dump import dump
 
@@ -104,7 +105,7 @@ def _inspect(arguments: Namespace) -> int:
         record, module = subject.record, subject.module
         _print_json(
             {"kind": subject.kind, "target": module.target.name, "opset": module.opset, "bytes": subject.bytes}
-            | {"fidelity": record.fidelity and asdict(record.fidelity), "layers": [asdict(row) for row in rows]}
+            | {"fidelity": record.fidelity and asdict(record.fidelity), "layers": [row.flat() for row in rows]}
             | {"suggestions": [asdict(each) for each in record.suggestions]}
         )
     elif arguments.layer:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from qc.compiler.cli.console import print_table
 from qc.compiler.inspection.compare import Change
-from qc.compiler.inspection.rows import SNR_COLUMNS, Row, compact, decibels, percent
+from qc.compiler.inspection.rows import SNR_COLUMNS, Row
 from qc.compiler.inspection.subject import Subject
+from qc.compiler.report.figures import compact, decibels, percent
 from qc.ir.dump import dump
 from qc.ir.errors import abridge, count, printable
 
@@ -35,7 +36,7 @@ def print_layers(subject: Subject, rows: Sequence[Row], every: Sequence[Row], pa
     columns |= {"bits": lambda row: row.precision, "kernel": lambda row: row.kernel or "-"}
     if measured:
         columns |= {title: _snr(field) for field, title in SNR_COLUMNS.items()}
-        columns["clipped"] = lambda row: percent(row.clipped)
+        columns["clipped"] = lambda row: percent(row.noise.clipped)
     columns["ONNX name"] = lambda row: _shortened(row.onnx_names[0]) if row.onnx_names else "-"
     left = [index for index, title in enumerate(columns) if title in _TEXT_COLUMNS]
     print_table([list(columns), *([cell(row) for cell in columns.values()] for row in rows)], left)
@@ -49,7 +50,7 @@ def print_layers(subject: Subject, rows: Sequence[Row], every: Sequence[Row], pa
 
 
 def _snr(field: str) -> Callable[[Row], str]:
-    return lambda row: decibels(getattr(row, field))
+    return lambda row: decibels(getattr(row.noise, field))
 
 
 def _has_open_size(row: Row) -> bool:
@@ -81,9 +82,9 @@ def print_details(subject: Subject, rows: Sequence[Row]) -> None:
             "SNR": ", ".join(
                 f"{title} {snr:.1f} dB"
                 for field, title in SNR_COLUMNS.items()
-                if (snr := getattr(row, field)) is not None
+                if (snr := getattr(row.noise, field)) is not None
             ),
-            "clipped": "" if row.clipped is None else percent(row.clipped),
+            "clipped": "" if row.noise.clipped is None else percent(row.noise.clipped),
         }
         print("\n" * bool(index) + printable(row.name))
         print_table([["  " + key, text] for key, text in facts.items() if text], left=(0, 1))

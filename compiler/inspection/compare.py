@@ -59,6 +59,6 @@ def _of_layer(before: Row, after: Row) -> Iterator[Change]:
             unknown = "-" in (old, new) or (before.weights, before.kernels) == (after.weights, after.kernels)
         if old != new and not unknown:
             yield Change(before.name, field, old, new)
-    old, new = before.own_snr, after.own_snr
+    old, new = before.noise.own_snr, after.noise.own_snr
     if old is not None and new is not None and abs(old - new) >= _NOTABLE_DECIBELS:
         yield Change(before.name, "own_snr", old, new)

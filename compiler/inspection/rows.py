@@ -1,7 +1,7 @@
 """The layer table: one row for each layer, whichever kind of file it comes from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -9,11 +9,9 @@ import onnx_ir as ir
 from qc.compiler.inspection.lowered import Stored, main_node, multiply_adds, stored_in
 from qc.compiler.inspection.subject import Subject
 from qc.ir.dump import shape_text
-from qc.ir.errors import InputError, suggest
 from qc.ir.graph import name_of, op_of
 from qc.ir.module import Module
 from qc.ir.plan import FLOAT_BITS, Precision
-from qc.ir.selector import Pattern
 from qc.ir.weighted import weights_of
 from qc.passes.analysis.findings import LayerNoise
 from qc.runtime.kernels import INTEGER_KERNELS
@@ -40,16 +38,16 @@ class Row:
     kernels: tuple[str, ...] = ()
     weights: str | None = None
     encodings: tuple[str, ...] = ()
-    output_snr: float | None = None
-    own_snr: float | None = None
-    accumulated_snr: float | None = None
-    weight_snr: float | None = None
-    activation_snr: float | None = None
-    clipped: float | None = None
+    noise: LayerNoise = field(kw_only=True)
+
+    def flat(self) -> dict[str, Any]:
+        """For JSON: the figures of the noise stand beside the other fields."""
+        found = asdict(self) | asdict(self.noise)
+        return {key: value for key, value in found.items() if key not in ("noise", "layer")}
 
 
 def _rising(*names: str) -> Callable[[Row], Any]:
-    return lambda row: [(getattr(row, name) is None, getattr(row, name) or 0) for name in names]
+    return lambda row: [(getattr(row.noise, name) is None, getattr(row.noise, name) or 0) for name in names]
 
 
 ORDERS: dict[str, Callable[[Row], Any]] = {
@@ -57,7 +55,7 @@ ORDERS: dict[str, Callable[[Row], Any]] = {
     "harm": _rising("output_snr", "own_snr"),
     "snr": _rising("own_snr"),
     "accumulated": _rising("accumulated_snr"),
-    "clipped": lambda row: -(row.clipped or 0),
+    "clipped": lambda row: -(row.noise.clipped or 0),
     "params": lambda row: -row.parameters,
     "macs": lambda row: -(row.macs or 0),
     "name": lambda row: (row.name.rstrip("0123456789"), len(row.name), row.name),
@@ -88,6 +86,7 @@ def layer_rows(subject: Subject, reporter: Reporter) -> list[Row]:
             kernels=used,
             weights=stored.weights,
             encodings=stored.encodings,
+            noise=noise.get(name, LayerNoise(name)),
         )
         if kept := module.trained and module.trained.layers.get(name):
             row = replace(row, precision=kept.precision, activations=kept.activations, decided_by=kept.source)
@@ -97,8 +96,7 @@ def layer_rows(subject: Subject, reporter: Reporter) -> list[Row]:
         elif each := reported.get(name):
             row = replace(row, precision=each.precision, activations=each.activations, decided_by=each.decided_by)
             row = replace(row, op=each.op, parameters=each.parameters, reason=each.reason)
-        figures = vars(noise.get(name, LayerNoise(name)))
-        rows.append(replace(row, **{key: value for key, value in figures.items() if key != "layer"}))
+        rows.append(row)
     return rows
 
 
@@ -135,43 +133,6 @@ def _main_kernel(kernels: Sequence[str], op: str) -> str | None:
         return kernel in INTEGER_KERNELS, product, op in kernel, kernel not in _CONVERSIONS
 
     return max(kernels, key=weight, default=None)
-
-
-def selected(module: Module, patterns: Sequence[str]) -> set[str]:
-    """The layers that match by layer name, or else by ONNX name. Braces and quotes may stand as in a script."""
-    chosen: set[str] = set()
-    for text in patterns:
-        bare = text[1:-1] if text[:1] + text[-1:] in ("{}", '""') else text
-        try:
-            chosen.update(_named(bare, module))
-        except InputError:
-            raise InputError(f"no layer matches '{text}'", fix=suggest(bare, module.layers)) from None
-    return chosen
-
-
-def _named(text: str, module: Module) -> list[str]:
-    forms = [Pattern("glob", text), Pattern("onnx", text)]
-    first, second = reversed(forms) if "/" in text else forms
-    try:
-        return first.resolve(module)
-    except InputError:
-        return second.resolve(module)
-
-
-def compact(number: int | None) -> str:
-    """Three digits and a suffix."""
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if number and number >= 0.9995 * size:
-            return f"{number / size:.3g}{suffix}"
-    return str(number) if number else "-"
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else "0" if not share else "<0.01%" if share < 5e-5 else f"{share:.2%}"
-
-
-def decibels(snr: float | None) -> str:
-    return "-" if snr is None else f"{snr:.1f}"
 
 
 SNR_COLUMNS: Mapping[str, str] = {

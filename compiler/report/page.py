@@ -10,9 +10,10 @@ from typing import Any
 
 import jinja2
 
-from qc.compiler.inspection.rows import ORDERS, SNR_COLUMNS, Row, compact, decibels, layer_rows, percent
+from qc.compiler.inspection.rows import ORDERS, SNR_COLUMNS, Row, layer_rows
 from qc.compiler.inspection.subject import Subject
 from qc.compiler.report import layout
+from qc.compiler.report.figures import compact, decibels, percent
 from qc.compiler.report.report import Report
 from qc.compiler.report.times import Times, measure_times
 from qc.compiler.report.verdict import cards_of, verdict_of
@@ -78,7 +79,7 @@ def _minor(module: Module, rows: Sequence[Row]) -> set[str]:
         row.name
         for row in rows
         if not row.parameters
-        and row.own_snr is None
+        and row.noise.own_snr is None
         and module.layers[row.name].kind not in (INPUT_LAYER, OUTPUT_LAYER, "maxpool", "resize")
         and (all(map(moves, nodes[row.name])) or not ((t := results[row.name].dtype) is None or t.is_floating_point()))
     }
@@ -91,7 +92,7 @@ def _data(
     edges = layout.layer_edges(module, [row.name for row in rows if row.name not in minor | inner])
     centres = layout.place(edges)
     layers = [
-        asdict(row)
+        row.flat()
         | {"onnx_names": [printable(name) for name in row.onnx_names[:_MOST_NAMES]]}
         | {"ms": times.quantized.get(row.name), "float_ms": times.exact.get(row.name)}
         | {"spreads": [asdict(spread) for spread in findings.spreads.get(row.name, ())]}
