@@ -1,5 +1,6 @@
 """How a command is described, and what its handler receives."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -47,8 +48,9 @@ class Call:
         """Paths are relative to the script, and may have Windows's backslashes."""
         if name not in self.arguments:
             return None
-        path: Path = self.folder / Path(self.arguments[name]).expanduser()
-        return path if path.exists() else self.folder / self.arguments[name].replace("\\", "/")
+        text: str = self.arguments[name]
+        path = self.folder / os.path.expanduser(text)  # noqa: PTH111 (pathlib's raises on an unknown user)
+        return path if os.path.lexists(path) else self.folder / text.replace("\\", "/")
 
     def error(self, message: str, argument: str = "", fix: str = "") -> InputError:
         return InputError(message, self.spans.get(argument, self.span), fix)

@@ -236,8 +236,8 @@ COMMANDS = (
     ),
     Command(
         "require",
-        doc="Searches for the fastest mix of precisions that meets the bounds, and exits with status 4 if there is none. "
-        "qc only.",
+        doc="Searches for the fastest mix of precisions that meets the bounds, and exits with status 4 "
+        "if there is none. qc only.",
         parameters=(
             Parameter("min_snr", NUMBER, "The [SNR](usage.md#snr) in dB."),
             Parameter("min_agreement", SHARE, "Share of top-1 answers equal to the float model's."),

@@ -227,5 +227,11 @@ def test_the_reference_explains_every_argument_in_the_order_of_positions():
         assert {each.name for each in command.parameters if each.status is Status.CARRIED_OUT} <= {*rows}
 
 
+@pytest.mark.parametrize("path", ["~no-such-user/calib.npy", "x" * 5000], ids=["unknown user", "too long"])
+def test_a_path_that_cannot_exist_is_left_for_its_reader_to_refuse(path):
+    recipe = recipe_of(f'model_optimization_config(calibration, dataset="{path}")')
+    assert recipe.calibration.dataset.as_posix().endswith(path)
+
+
 def test_the_reference_page_is_up_to_date():
     assert (ROOT / "docs" / "commands.md").read_text(encoding="utf-8") == reference_page(), "run `make docs`"
