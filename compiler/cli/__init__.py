@@ -48,7 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     arguments = parse(sys.argv[1:] if argv is None else argv)
-    previous = signal.signal(signal.SIGTERM, _interrupt)
+    stops = [signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup ignores it.
+        stops.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, _interrupt) for number in stops}
     try:
         status: int = arguments.command(arguments)
         sys.stdout.flush()
@@ -65,7 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(known or "error: this is a bug in qc; please report it with the traceback above", file=sys.stderr)
         return known.exit_status if known else 1
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
     return status
 
 

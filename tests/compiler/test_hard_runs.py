@@ -14,7 +14,8 @@ from graphs import cnn, normal
 from qc.compiler.cli import main
 
 _STOPPED = """
-import os, sys
+import os, signal, sys
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 from qc.compiler.cli import main
 from qc.runtime.program import Program
 save = Program.save
@@ -44,7 +45,7 @@ def contents(pattern="**/*"):
 
 
 @posix
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGKILL"])
 def test_a_signal_while_writing_leaves_the_earlier_output(name):
     number, caught = getattr(signal, name), name != "SIGKILL"
     pattern = "**/*" if caught else "out/q.*"
