@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from generated import arithmetic, control, exporters, layers, moves, tokens
-from generated.draft import BATCH, ROWS, Draft
+from generated.draft import BATCH, ROWS, Draft, Unfit
 from graphs import session
 
 STEPS = {**layers.STEPS, **arithmetic.STEPS, **moves.STEPS, **tokens.STEPS, **control.STEPS}
@@ -27,12 +28,11 @@ class Case:
 
 
 def generate(seed):
-    """A model that ONNX Runtime loads with its own rewrites on. A few break those, and are drawn again."""
-    case = _draw(Draft(seed, STEPS))
+    """A model that ONNX Runtime loads. A few break its own rewrites or shape inference, and are drawn again."""
     try:
+        case = _draw(Draft(seed, STEPS))
         session(case.model)
-    except Exception:  # The runtime's exceptions share no base class.
-        session(case.model, optimize=False)
+    except (Unfit, Fail, InvalidArgument):
         return generate(seed + 2**32)
     return case
 

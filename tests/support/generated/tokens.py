@@ -16,11 +16,7 @@ def _embed(g, count, width):
 
 
 def sentence(g):
-    while True:
-        try:
-            return _embed(g, g.pick(1, 4, 5, 8), g.pick(8, 16, 16, 24, 32))
-        except Unfit:
-            continue
+    return _embed(g, g.pick(1, 4, 5, 8), g.pick(8, 16, 16, 24, 32))
 
 
 def embedding(g, x):
