@@ -15,6 +15,7 @@ from qc.passes.context import Context
 from qc.passes.manager import Pass, apply
 from qc.passes.precision.requirement import Requirement
 from qc.passes.precision.sensitivity import free_layers, replan
+from qc.passes.speed.regions import losses_to_float, slow_regions
 from qc.runtime.lowering import lower, lower_float
 from qc.runtime.profile import layer_times, profile
 from qc.runtime.session import Feed, Session
@@ -23,7 +24,7 @@ from qc.runtime.timing import race
 SOURCE = "tune"
 _LEAST_GAIN = 1.02
 """A smaller speed-up may be noise, and is not worth a layer's integers on other machines."""
-_MOST_REGIONS, _SECONDS = 10, 0.4
+_SECONDS = 0.4
 _TOLERANCES = (12.0, 7.0, 4.5)
 _FREE_LOSS, _MOST_LOSS, _GOOD_SNR = 1.0, 5.0, 21.0
 """dB. Speed may cost the first, and up to the second as long as the SNR stays good."""
@@ -110,21 +111,12 @@ class _Tuner:
 
     def regions(self) -> list[list[str]]:
         """Stretches of integer layers that lose to float by their profiles, worst first, and then all layers."""
-        module, free = self.best, free_layers(self.best)
+        module = self.best
         floats, ours = (
             layer_times(profile(program, self._feed, module.layers)) for program in (lower_float(module), lower(module))
         )
-        losses, owner = dict[str, float](), ""
-        for name in dict.fromkeys(map(module.layer_of, module.graph)):  # A layer without weights joins the one before.
-            owner = name if name in self._items else owner
-            losses[owner] = losses.get(owner, 0.0) + ours.get(name, 0.0) - floats.get(name, 0.0)
-        names = [name for name in losses if name in free and free[name].integer]
-        values, least = [losses[name] for name in names], sum(ours.values()) * (_LEAST_GAIN - 1) / 2
-        found: list[list[str]] = []
-        while len(found) < _MOST_REGIONS and (stretch := _worst_stretch(values, least)):
-            found.append([names[index] for index in stretch])
-            values[stretch.start : stretch.stop] = [float("-inf")] * len(stretch)
-        return [*found, names] if names else []
+        losses = losses_to_float(module, ours, floats)
+        return [*slow_regions(losses, sum(ours.values())), list(losses)] if losses else []
 
     def try_static_scales(self) -> None:
         """Give up scales for each token in as many layers as the accuracy can spare."""
@@ -166,13 +158,3 @@ class _Tuner:
 
 def _in_float(precision: Precision) -> Precision:
     return precision.in_float(SOURCE, "float is faster on the machine that tuned it")
-
-
-def _worst_stretch(losses: list[float], least: float) -> range:
-    """The run of neighbours with the greatest sum, if that passes `least`."""
-    best, start, total = range(0), 0, 0.0
-    for index, loss in enumerate(losses):
-        start, total = (start, total + loss) if total > 0 else (index, loss)
-        if total > least:
-            best, least = range(start, index + 1), total
-    return best
