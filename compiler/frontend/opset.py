@@ -7,7 +7,7 @@ import onnx_ir as ir
 from qc.compiler.frontend import legacy
 from qc.ir.builder import Builder
 from qc.ir.errors import InputError
-from qc.ir.graph import attribute, constant, data_input, dims, name_of, operand
+from qc.ir.graph import attribute, constant, data_input, dims, name_of, operand, remove
 from qc.ir.qonnx import editable
 from qc.ir.shapes import infer_shapes, skeleton
 from qc.runtime.session import newest_opset
@@ -19,6 +19,8 @@ PREFERRED = 17
 """LayerNormalization starts here."""
 
 _ASIDE = "qc.aside"
+_SPACERS = (0, 16, 64, 256, 1024)
+_CONVERTER_ERRORS = (RuntimeError, ValueError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError)
 _UNBATCHED_SCAN = 9
 """ONNX's converter takes the batch axis off the model's inputs to get past this version."""
 _NEW_MEANING = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21, "RoiAlign": 16}
@@ -106,15 +108,7 @@ def _upgrade(model: ir.Model, wanted: int) -> ir.Model:
         node.domain = ""
     del proto.graph.output[:]
     proto.graph.output.extend(map(ir.serde.serialize_value, model.graph.outputs))
-    try:
-        result = ir.serde.deserialize_model(onnx.version_converter.convert_version(proto, wanted))
-    except (
-        RuntimeError,
-        ValueError,
-        onnx.version_converter.ConvertError,
-        onnx.shape_inference.InferenceError,
-    ) as error:
-        raise _Inconvertible(str(error).rpartition("failed: ")[2]) from None
+    result = _run_converter(proto, wanted)
     graph, weights = result.graph, model.graph.initializers
     graph.opset_imports.pop(_ASIDE, None)
     for node in graph.all_nodes():
@@ -127,6 +121,33 @@ def _upgrade(model: ir.Model, wanted: int) -> ir.Model:
         new.shape = old.shape
     result.metadata_props.update(model.metadata_props)
     return result
+
+
+def _run_converter(proto: onnx.ModelProto, wanted: int) -> ir.Model:
+    """It numbers new tensors graph by graph, and fails if a body's number meets an outer one. Spacers shift them."""
+    failure, spacers = "", list[str]()
+    for count in _SPACERS:
+        _add_spacers(proto.graph, count, spacers)
+        try:
+            result = ir.serde.deserialize_model(onnx.version_converter.convert_version(proto, wanted))
+        except _CONVERTER_ERRORS as error:
+            failure = str(error).rpartition("failed: ")[2]
+            if "(SSA)" not in failure:
+                break
+        else:
+            for node in [node for node in result.graph.all_nodes() if name_of(node).startswith(_ASIDE)]:
+                remove(node)
+            return result
+    raise _Inconvertible(failure)
+
+
+def _add_spacers(graph: onnx.GraphProto, count: int, names: list[str], depth: int = 0) -> None:
+    for body in (item.g for node in graph.node for item in node.attribute if item.HasField("g")):
+        _add_spacers(body, count, names, depth + 1)
+    for _ in range(count * depth):
+        names.append(f"{_ASIDE}{len(names)}")
+        zero = onnx.numpy_helper.from_array(np.zeros((), np.float32))
+        graph.node.append(onnx.helper.make_node("Constant", [], names[-1:], names[-1], value=zero))
 
 
 def _downgrade(builder: Builder, node: ir.Node, current: int, wanted: int) -> None:

@@ -113,3 +113,18 @@ def test_a_lower_opset_that_lacks_a_mode_is_refused(lab):
     model = parse(f'{IMAGE} {{ y = Pad <mode = "wrap"> (x, pads) }}', 19, pads=np.int64([0, 0, 1, 1] * 2))
     with pytest.raises(InputError, match="its Pad has no mode 'wrap'"):
         lab.compile(model, opset=18)
+
+
+@pytest.mark.parametrize("length", [1, 2, 3])
+def test_an_old_model_converts_whatever_numbers_its_new_tensors_get(length):
+    chain = " ".join(f"n{index + 1} = Neg(n{index})" for index in range(length))
+    model = parse(
+        f"""g (float[N,3] x, bool flag) => (float[N,3] y) {{
+            c = Clip <min = -1.0, max = 1.0> (x)
+            y = If(flag) <
+                then_branch = a () => (float[N,3] t) {{ n0 = Neg(c) {chain} t = Clip <min = 0.0> (n{length}) }},
+                else_branch = b () => (float[N,3] e) {{ e = Neg(c) }}>
+        }}""",
+        9,
+    )
+    assert_same_outputs(model, apply(model), {"x": normal(4, 3), "flag": np.array(True)})
