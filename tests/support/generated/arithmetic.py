@@ -14,6 +14,8 @@ _UNARY = [op for op, spec in OPS.items() if spec.elementwise and op not in [*_BI
 
 def activation(g, x):
     op = g.pick("Relu", "Relu", "LeakyRelu", "Sigmoid", g.pick(*_UNARY), g.pick(*_UNARY))
+    if op in ("Log", "Reciprocal", "Sqrt") and g.data[x].min() < g.data[x].max() / 30:
+        raise Unfit  # Any rounding could reach 0.
     return g.op(op, x, alpha=g.pick(None, 0.3, 1.5) if op in ("LeakyRelu", "HardSigmoid", "Elu") else None)
 
 
