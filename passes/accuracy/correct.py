@@ -86,7 +86,7 @@ class Correct(Pass):
             pairs = zip(quantized.read(item.input), exact.read(item.input), strict=True)
             first = next(pairs)
             scarce = min(rows, positions(item, first[1].shape)) * len(samples) < columns
-            moments = Moments(matrix.reshape(item.groups, -1, columns), refit, scarce)
+            moments = Moments(matrix.reshape(item.groups, -1, columns), refit, scarce, item.form is Form.MATMUL)
             with np.errstate(all="ignore"):  # A layer whose inputs are not finite is left as it is.
                 for chunk in _chunks(module, item, chain([first], pairs), rows, generator):
                     moments.add(*chunk)

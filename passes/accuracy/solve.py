@@ -17,6 +17,8 @@ from qc.passes.calibration.grid import Grid
 
 BLOCK_COLUMNS = 4608
 """Wider layers are fitted in blocks of this many columns, as if these did not correlate. It must be even."""
+_USUAL = 4.0
+"""A usual row has at most this many times the median's energy."""
 _PANEL = 64
 _MOST_POLISHED = 576
 _STRETCH, _TRIALS = (0.82, 1.25), {False: 10, True: 40}
@@ -25,14 +27,14 @@ _STRETCH, _TRIALS = (0.82, 1.25), {False: 10, True: 40}
 class Moments:
     """Sums over rows x of the quantized input, and over r, the float output less what the float weights make of x."""
 
-    def __init__(self, weights: Array, second_order: bool, scarce: bool = False) -> None:
+    def __init__(self, weights: Array, second_order: bool, scarce: bool = False, robust: bool = False) -> None:
         """`weights` is [groups, outputs, columns].
 
         `scarce` says that there will be fewer rows than columns. The whole covariance then tells too little to be
-        worth its cost, and the blocks are half as wide.
+        worth its cost, and the blocks are half as wide. If `robust`, rows that stand far out count for less.
         """
         groups, outputs, columns = weights.shape
-        self.weights, self.rows = weights, 0
+        self.weights, self.rows, self._robust = weights, 0.0, robust
         self.blocks = tiles(columns, BLOCK_COLUMNS // 2 if scarce else BLOCK_COLUMNS)
         self._x, self._difference = np.zeros((groups, columns)), np.zeros((groups, columns))
         self._origin: Array | None = None
@@ -48,13 +50,16 @@ class Moments:
     def add(self, quantized: Array, exact: Array) -> None:
         """Both are [groups, rows, columns], and both are overwritten."""
         exact -= quantized
-        ones = np.ones((1, quantized.shape[1]), np.float32)
+        shares = _shares(quantized, exact) if self._robust else np.ones((1, quantized.shape[1]), np.float32)
         if self._origin is None:
-            self._origin = ones @ quantized / quantized.shape[1]
+            self._origin = shares @ quantized / shares.sum()
         quantized -= self._origin  # Near the mean, so that float32 sums of squares keep their digits.
-        self.rows += quantized.shape[1]
-        self._x += (ones @ quantized)[:, 0]
-        self._difference += (ones @ exact)[:, 0]
+        self.rows += float(shares.sum())
+        self._x += (shares @ quantized)[:, 0]
+        self._difference += (shares @ exact)[:, 0]
+        if self._robust:
+            quantized *= np.sqrt(shares.T)
+            exact *= np.sqrt(shares.T)
         for block, total in zip(self.blocks, self._xx, strict=False):
             add_gram(total, quantized[:, :, block])
         if self._regresses:
@@ -103,6 +108,20 @@ class Moments:
     def _residual(self) -> Array:
         """The mean of r."""
         return np.asarray(self.weights @ (self._difference / self.rows).astype(np.float32)[:, :, None])[:, :, 0]
+
+
+def _shares(*parts: Array) -> Array:
+    """[1, rows]: 1 for a usual row, and for any other so little that it has the energy of the largest usual one.
+
+    A transformer has a few tokens with values, and so with errors, hundreds of times those of the rest. Their mean
+    error would be added to every token.
+    """
+    shares = np.ones((1, parts[0].shape[1]), np.float32)
+    for rows in parts:
+        energy = np.einsum("grc,grc->r", rows, rows)
+        if (limit := _USUAL * np.median(energy)) > 0:
+            shares = np.minimum(shares, limit / np.maximum(energy, limit))
+    return shares
 
 
 @dataclass(frozen=True)
