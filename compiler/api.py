@@ -13,7 +13,8 @@ from qc.compiler.frontend.load import LoadOptions, load
 from qc.compiler.recipe import Recipe
 from qc.compiler.reference import Reference
 from qc.compiler.replay import settle
-from qc.compiler.report.report import Report, report_path
+from qc.compiler.report.paths import report_path
+from qc.compiler.report.report import Report
 from qc.compiler.resume import reopen, resumed_passes, resumed_recipe
 from qc.compiler.saved import ArchiveFile, Saved
 from qc.compiler.script.bind import bind, read_script

@@ -7,12 +7,13 @@ from qc.compiler.recipe import Recipe
 from qc.compiler.reference import Reference
 from qc.compiler.report.imported import describe_imported
 from qc.compiler.report.layers import describe_layers
-from qc.compiler.report.report import LayerReport, Report, report_path
+from qc.compiler.report.paths import report_path
+from qc.compiler.report.report import LayerReport, Report
 from qc.ir.errors import InputError, InternalError, abridge, count
 from qc.ir.module import Module
 from qc.ir.weighted import linear
 from qc.passes.context import Context
-from qc.passes.imported.survey import unfused_session
+from qc.passes.imported.gpu import unfused_session
 from qc.runtime import metadata
 from qc.runtime.conformance import planned_kernels, violations, warn_of_violations
 from qc.runtime.files import sha256, staged

@@ -4,7 +4,6 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from qc.compiler.report.paths import report_path as report_path
 from qc.ir.version import VERSION
 from qc.passes.analysis.findings import LayerNoise, Suggestion
 from qc.passes.context import Curve, Decision, Harm

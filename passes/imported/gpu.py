@@ -18,6 +18,8 @@ from qc.passes.imported.codes import rounds_as_kernels_do
 from qc.passes.imported.record import Choices, Quantizers, check_layer, record_layers
 from qc.passes.imported.weights import Unfit
 from qc.passes.manager import Pass
+from qc.runtime.lowering import lower
+from qc.runtime.session import Session
 
 _ZERO = np.zeros((), np.int8)
 
@@ -116,3 +118,8 @@ def _is_requantized(module: Module, node: ir.Node) -> bool:
     behind = (reader for value in node.outputs for reader in consumers(value)) if moves(node) else ()
     slow = op_of(node) in module.target.slow_fusions
     return slow or any(_is_requantized(module, reader) for reader in behind)
+
+
+def unfused_session(module: Module) -> Session:
+    """Gives the judged tensors of a file for a GPU, whose learned weights could saturate the CPU's fused kernels."""
+    return Session(lower(module, list(module.judged().values())), optimize=False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from qc.ir.errors import RequirementError
 from qc.ir.module import Module
 from qc.passes.context import Context
-from qc.passes.imported.survey import unfused_session
+from qc.passes.imported.gpu import unfused_session
 from qc.passes.manager import Pass
 from qc.passes.precision.requirement import Requirement
 from qc.runtime.lowering import lower

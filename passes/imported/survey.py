@@ -12,8 +12,6 @@ from qc.ir.trained import KeptLayer
 from qc.passes.context import Context
 from qc.passes.manager import Pass
 from qc.runtime.faithful import DEQUANTIZE
-from qc.runtime.lowering import lower
-from qc.runtime.session import Session
 
 
 @dataclass(frozen=True)
@@ -54,8 +52,3 @@ def _activations(node: ir.Node) -> str:
         return "dynamic"
     by_rows = maker is not None and op_of(maker) == "Div" and op_of(data_input(maker, 1).producer()) == "Max"
     return "per_token" if by_rows else "static"
-
-
-def unfused_session(module: Module) -> Session:
-    """Gives the judged tensors of a file for a GPU, whose learned weights could saturate the CPU's fused kernels."""
-    return Session(lower(module, list(module.judged().values())), optimize=False)

@@ -3,7 +3,7 @@ import onnx
 import pytest
 from scipy.special import softmax
 
-from graphs import LEVEL_0, PLAIN, cnn, kernels, layer, normal, parse, run, sentences, snr, transformer
+from graphs import LEVEL_0, PLAIN, chain, cnn, kernels, layer, normal, parse, run, sentences, snr, transformer
 from qc.compiler import InputError, RequirementError
 from qc.compiler.cli import main
 from qc.compiler.report.summary import summary
@@ -110,17 +110,6 @@ def test_4_bit_weights_are_packed_and_run_on_the_8_bit_kernels(lab):
     )
     assert eight.bytes - four.bytes == pytest.approx(32 * 32 * 9 / 2, rel=0.1)
     assert kernels(four.output) == kernels(eight.output)
-
-
-def chain(depth, fragile):
-    """Dense layers, of which one gives a huge channel that the next ignores, across an op that stops equalization."""
-    lines, weights = [], {}
-    for index in range(depth):
-        lines.append(f"g{index} = Gemm(t{index}, w{index}) t{index + 1} = Neg(g{index})")
-        weights[f"w{index}"] = np.linalg.qr(normal(16, 16, seed=index))[0].astype(np.float32)
-    weights[f"w{fragile - 1}"][:, 0] *= 300
-    weights[f"w{fragile}"][0] /= 300
-    return parse(f"g (float[N,16] t0) => (float[N,16] t{depth}) {{ {' '.join(lines)} }}", **weights)
 
 
 def test_the_layer_that_wrecks_a_model_is_rescued_in_far_fewer_runs_than_layers(lab, monkeypatch):

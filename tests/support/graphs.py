@@ -115,6 +115,17 @@ def transformer(loud=1.0):
     )
 
 
+def chain(depth, fragile, factor=300):
+    """Dense layers, of which one gives a huge channel that the next ignores, across an op that stops equalization."""
+    lines, weights = [], {}
+    for index in range(depth):
+        lines.append(f"g{index} = Gemm(t{index}, w{index}) t{index + 1} = Neg(g{index})")
+        weights[f"w{index}"] = np.linalg.qr(normal(16, 16, seed=index))[0].astype(np.float32)
+    weights[f"w{fragile - 1}"][:, 0] *= factor
+    weights[f"w{fragile}"][0] /= factor
+    return parse(f"g (float[N,16] t0) => (float[N,16] t{depth}) {{ {' '.join(lines)} }}", **weights)
+
+
 def sentences(count, masked=-1e4, seed=0):
     mask = np.zeros((count, 1, 12), np.float32)
     mask[:, :, 9:] = masked

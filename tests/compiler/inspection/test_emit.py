@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from insight import CALIB, RESCUED, body, loud_channel
 
-from graphs import cnn, layer, normal, parse, sentences, transformer
+from graphs import chain, cnn, layer, normal, sentences, transformer
 from qc.passes.accuracy import correct
 from qc.passes.speed import tune
 
@@ -13,15 +13,7 @@ SENSITIVITY = "model_optimization_config(compression_params, auto_4bit_weights_r
 
 NO_CORRECTION = "model_optimization_config(decisions, drop=correct)"
 ROWS = normal(64, 16)
-
-
-def fragile(factor):
-    """Correction does not help it. At 300 it is rescued before that is tried, and at 30 after."""
-    weights = {f"w{index}": np.linalg.qr(normal(16, 16, seed=index))[0] for index in range(4)}
-    weights["w1"][:, 0] *= factor
-    weights["w2"][0] /= factor
-    layers = " ".join(f"g{index} = Gemm(t{index}, w{index}) t{index + 1} = Neg(g{index})" for index in range(4))
-    return parse(f"g (float[N,16] t0) => (float[N,16] t4) {{ {layers} }}", **weights)
+"""Correction does not help `chain`. At a factor of 300 it is rescued before that is tried, and at 30 after."""
 
 
 @pytest.mark.parametrize(
@@ -36,9 +28,9 @@ def fragile(factor):
         (cnn, CALIB, "model_optimization_flavor(compression_level=2)", {}, "precision_mode=a8_w4"),
         (cnn, CALIB, "", {"target": "tensorrt"}, r"target\(tensorrt\)"),
         (cnn, CALIB, "set_seed(2) target(tensorrt)", {"seed": 0, "target": "cpu"}, r"target\(cpu\)\nset_seed\(0\)"),
-        (lambda: fragile(300), ROWS, "", {}, r"(?s)drop=\[[^]]*correct.*precision_mode=w8"),
-        (lambda: fragile(30), ROWS, "", {}, r"(?s)keep=\[[^]]*correct.*precision_mode=w8"),
-        (lambda: fragile(30), ROWS, NO_CORRECTION, {}, r"(?s)drop=\[[^]]*correct.*precision_mode=w8"),
+        (lambda: chain(4, 2, 300), ROWS, "", {}, r"(?s)drop=\[[^]]*correct.*precision_mode=w8"),
+        (lambda: chain(4, 2, 30), ROWS, "", {}, r"(?s)keep=\[[^]]*correct.*precision_mode=w8"),
+        (lambda: chain(4, 2, 30), ROWS, NO_CORRECTION, {}, r"(?s)drop=\[[^]]*correct.*precision_mode=w8"),
         (lambda: transformer(30), sentences(40), "", {}, "activations="),
     ],
 )
@@ -57,8 +49,8 @@ def test_the_emitted_script_gives_the_same_model_and_measures_nothing(lab, model
     ("model", "calib", "script"),
     [
         (cnn, CALIB, NO_CORRECTION),
-        (lambda: fragile(20), ROWS, "require(min_snr=25)"),
-        (lambda: fragile(1), None, "require(min_speedup=1.5)"),
+        (lambda: chain(4, 2, 20), ROWS, "require(min_snr=25)"),
+        (lambda: chain(4, 2, 1), None, "require(min_speedup=1.5)"),
     ],
 )
 def test_what_tuning_chose_is_repeated(lab, monkeypatch, model, calib, script):
