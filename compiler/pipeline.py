@@ -116,7 +116,7 @@ def quantization_passes(recipe: Recipe, module: Module, ctx: Context, source_byt
         steps += late
         policies = recipe.rounding, recipe.bias_correction
         rounded, centered = (policy.layers(module, automatic=recipe.level >= 1) for policy in policies)
-        correct = Correct(rounded, centered)
+        correct = Correct(rounded, centered, unasked=rounded - recipe.rounding.layers(module, automatic=False))
         if correct.rounded or correct.centered:
             refit = (correct,)
             if recipe.level >= 1 and recipe.search.overall == "allowed" and not recipe.requirement:

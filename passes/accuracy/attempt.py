@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 
 from qc.ir.module import Fact, Module
+from qc.passes.accuracy.copies import parts_weights
 from qc.passes.context import Context, Decision
 from qc.passes.manager import Pass, apply
+
+_GOOD_SNR = 25.0
+"""dB, from which no gain is worth storing shared weights several times."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ class Attempt(Pass):
             module.adopt(trial)  # For what it has observed.
             return
         before, after = ctx.snr(module), ctx.snr(trial)
-        kept = self.requested or after - before >= self.least_gain
+        needless_copies = before >= _GOOD_SNR and parts_weights(module, trial)
+        kept = self.requested or (after - before >= self.least_gain and not needless_copies)
         ctx.decisions.append(Decision(self.label, round(before, 2), round(after, 2), kept))
         if self.requested and after < before - 0.5:
             ctx.reporter.warn(

@@ -7,10 +7,12 @@ from itertools import chain
 
 import numpy as np
 
+from qc.ir.errors import abridge
 from qc.ir.graph import Array, is_constant, name_of
 from qc.ir.module import Fact, Module
 from qc.ir.plan import Activations, Encoding, Plan
 from qc.ir.weighted import Form, Weighted, linear
+from qc.passes.accuracy.copies import costly_to_part
 from qc.passes.accuracy.dense import serial_blas
 from qc.passes.accuracy.patches import Patches, positions
 from qc.passes.accuracy.solve import BLOCK_COLUMNS, Moments, fit
@@ -49,6 +51,8 @@ class Correct(Pass):
     """Try several scales for 4-bit weights."""
     optional: bool = False
     """It is on trial, and may stop early with a plan that is worse than before."""
+    unasked: frozenset[str] = frozenset()
+    """Those of `rounded` that the script has not named. They are not refitted if that would copy a shared weight."""
 
     def run(self, module: Module, ctx: Context) -> None:
         try:
@@ -60,7 +64,14 @@ class Correct(Pass):
             )
 
     def _walk(self, module: Module, ctx: Context) -> None:
-        chosen = self.rounded | self.centered
+        shared = self.unasked & costly_to_part(module)
+        if shared:
+            ctx.reporter.note(
+                f"{abridge(name for name in module.layers if name in shared)} share their weights, which are stored "
+                "once and rounded to the nearest; enabling compensated_rounding fits a copy to each"
+            )
+        rounded = self.rounded - shared
+        chosen = rounded | self.centered
         items = [
             item
             for node in module.graph
@@ -81,7 +92,7 @@ class Correct(Pass):
                 return
             layer, matrix = module.layer_of(item.node), item.matrix()
             columns = matrix.shape[1]
-            refit = layer in self.rounded and item.groups * columns * min(columns, BLOCK_COLUMNS) <= _MOST_MOMENTS
+            refit = layer in rounded and item.groups * columns * min(columns, BLOCK_COLUMNS) <= _MOST_MOMENTS
             rows = math.ceil(_rows_wanted(item, columns) / len(samples))
             pairs = zip(quantized.read(item.input), exact.read(item.input), strict=True)
             first = next(pairs)
