@@ -32,7 +32,7 @@ def deserialize(path: Path) -> tuple[ir.Model, ModelFile]:
         while isinstance(error.__cause__, Exception):
             error = error.__cause__
         raise InputError(f"the model is not valid ONNX: {str(error)[:300]}", str(path), "export it again") from None
-    ir.external_data.set_base_dir(model.graph, path.parent)
+    ir.external_data.set_base_dir(model.graph, file.data_folder)
     for value, declared in zip(model.graph.inputs, proto.graph.input, strict=True):
         if value.is_graph_output():  # What the output declares has overwritten the input's own shape.
             value.shape = ir.serde.deserialize_type_proto_for_shape(declared.type)

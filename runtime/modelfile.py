@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
@@ -49,6 +49,8 @@ _HEAD = 512
 class ModelFile:
     path: Path
     data_files: tuple[Path, ...]
+    data_folder: Path = field(default=Path(), kw_only=True)
+    """What the locations in the parsed model are relative to."""
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -76,8 +78,9 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, ModelFile]:
         raise _not_a_model(path, raw[:_HEAD], nested="depth" in str(error).lower()) from None
     if not proto.graph.output or not proto.ir_version:
         raise _not_a_model(path, raw[:_HEAD], nested=False)
-    file = ModelFile(path, tuple(dict.fromkeys(_data_files(proto, path))))
-    densify(proto.graph, path, file.size)
+    home = _follow_links(proto, path)
+    file = ModelFile(path, tuple(dict.fromkeys(_data_files(proto, home))), data_folder=home.parent)
+    densify(proto.graph, home, file.size)
     return proto, file
 
 
@@ -92,6 +95,23 @@ def _not_a_model(path: Path, head: bytes, nested: bool) -> InputError:
     if nested:
         return InputError("subgraphs are nested more deeply than protobuf can read", str(path))
     return InputError("the file is truncated, damaged or not ONNX", str(path), "download or export the model again")
+
+
+def _follow_links(proto: onnx.ModelProto, path: Path) -> Path:
+    """The file beside which the data lies.
+
+    In a download cache, model and data are links to files that share another folder. ONNX Runtime loads those too.
+    """
+    entries = [item for tensor in _tensors(proto.graph) for item in tensor.external_data if item.key == "location"]
+    links, real = {item.value: path.parent / item.value for item in entries}, path.resolve()
+    if not links or not path.is_symlink():
+        return path
+    if not all(link.is_file() and link.resolve().is_relative_to(real.parent) for link in links.values()):
+        return path
+    locations = {name: link.resolve().relative_to(real.parent).as_posix() for name, link in links.items()}
+    for item in entries:
+        item.value = locations[item.value]
+    return real
 
 
 def _data_files(proto: onnx.ModelProto, path: Path) -> Iterator[Path]:
@@ -120,7 +140,7 @@ def _data_file(location: Path, path: Path) -> Path:
         raise InputError(f"the data file '{location}' is missing", str(path), "put it beside the model")
     if not data.resolve().is_relative_to(path.parent.resolve()):
         message = f"the data file '{location}' is a link to a file outside the model's folder"
-        raise InputError(message, str(path), "copy the folder with `cp -rL`, or `hf download` it with --local-dir")
+        raise InputError(message, str(path), "copy the folder with `cp -rL`")
     if data.stat().st_nlink > 1:
         message = f"the data file '{location}' is a hard link, which may stand for any file on its disk"
         raise InputError(message, str(path), "copy the folder with `cp -r`")

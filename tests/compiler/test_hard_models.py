@@ -385,3 +385,10 @@ def test_data_files_are_found_from_another_folder(lab, external, monkeypatch):
     moved = (lab.folder / "out").rename(lab.folder / "moved")
     monkeypatch.chdir(external.parent)
     assert (moved / "q.onnx.data").stat().st_size and evaluate("m.onnx", "../moved/q.onnx", UNSEEN).snr > 30
+
+
+def test_a_model_and_its_data_may_be_links_into_a_download_cache(lab, external):
+    (lab.folder / "blobs").mkdir()
+    for index, link in enumerate([external, external.with_suffix(".bin")]):
+        link.symlink_to(link.rename(lab.folder / "blobs" / str(index)))
+    assert evaluate(external, lab.compile(external, CALIB, LEVEL_0).output, UNSEEN).snr > 30
