@@ -9,6 +9,7 @@ from qc.ir.errors import InputError
 from qc.ir.formats import input_formats
 from qc.ir.graph import Names, name_of, values
 from qc.ir.inputs import InputChange, InputFormat
+from qc.ir.limits import check_sizes, check_structure
 from qc.ir.module import Module
 from qc.ir.preprocess import change_input
 from qc.ir.qonnx import is_qonnx
@@ -49,7 +50,9 @@ class LoadedModel:
     @classmethod
     def open(cls, path: Path) -> "LoadedModel":
         model, file = deserialize(path)
+        check_structure(model, str(path))
         infer_shapes(model)
+        check_sizes(model.graph, str(path))
         return cls(Module(model, input_changes=read_input_changes(model.metadata_props, str(path))), file)
 
     @property

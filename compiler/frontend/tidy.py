@@ -6,26 +6,25 @@ import onnx_ir as ir
 from qc.ir.errors import InputError
 from qc.ir.functions import inline_functions
 from qc.ir.graph import Names, bodies, graphs, make_constant, name_of, op_of, remove, values
+from qc.ir.limits import check_structure
 from qc.ir.module import Module, Origin
 from qc.runtime.mapped import read_weight
 
-MAX_DEPTH = 24
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
 def inline_and_sort(model: ir.Model) -> None:
     """Also forgets the shapes that the file claims for inner tensors, as they are often stale."""
     inline_functions(model)
-    _check(model.graph, 0)
+    check_structure(model)
+    _check(model.graph)
     try:
         model.graph.sort()
     except ValueError:
         raise InputError("the graph has a cycle", fix="export the model again") from None
 
 
-def _check(graph: ir.Graph, depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise InputError(f"subgraphs are nested more than {MAX_DEPTH} deep")
+def _check(graph: ir.Graph) -> None:
     for value in (*(value for node in graph for value in node.inputs), *graph.outputs):
         if value is not None and not (value.producer() or value.is_graph_input() or value.is_initializer()):
             raise InputError(f"nothing in the graph makes the tensor '{value.name}'", fix="export the model again")
@@ -38,7 +37,7 @@ def _check(graph: ir.Graph, depth: int) -> None:
             if not value.is_graph_output():
                 value.shape = None
         for body in bodies(node):
-            _check(body, depth + 1)
+            _check(body)
 
 
 def name_uniquely(graph: ir.Graph) -> dict[str, Origin]:

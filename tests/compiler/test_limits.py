@@ -48,6 +48,9 @@ CASES = {
     "sparse": ("compile sparse.onnx", "sparse constants"),
     "filled": ("compile filled.onnx", "4,294,967,296 elements"),
     "doubled": ("compile doubled.onnx", "4,294,967,296 elements"),
+    "functions, when run": ("run functions.onnx --input x.npy", "2,000,000 nodes"),
+    "subgraphs, when compared": ("eval nested.onnx cnn.onnx --data x.npy", "nested more than 24"),
+    "filled, when timed": ("bench filled.onnx", "4,294,967,296 elements"),
     "archive": ("compile large.qir", "100 times its size"),
 }
 
