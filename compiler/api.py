@@ -18,6 +18,7 @@ from qc.compiler.report.report import Report
 from qc.compiler.resume import reopen, resumed_passes, resumed_recipe
 from qc.compiler.saved import ArchiveFile, Saved
 from qc.compiler.script.bind import bind, read_script
+from qc.compiler.script.named import named_files
 from qc.compiler.script.parse import MAX_BYTES, Source
 from qc.compiler.selfcheck import write_checked
 from qc.ir.archive import SUFFIX, is_archive
@@ -119,7 +120,8 @@ def compile_job(job: Job, reporter: Reporter) -> Report:
     ctx.provider = choose_provider(job.provider, reporter)
     output = job.output or job.model.with_name(job.model.name.removesuffix(".onnx").removesuffix(SUFFIX) + ".q.onnx")
     samples = [Path(job.calib)] if isinstance(job.calib, str | Path) else []
-    _check_outputs(output, job.extras, [job.model, *samples, *filter(None, [job.script])])
+    scripted = [job.script, *(path for path, _ in named_files(job.script))] if job.script else []
+    _check_outputs(output, job.extras, [job.model, *samples, *scripted])
     sampled = job.calib is not None or recipe.calibration.dataset is not None
     if saved:
         module, file = _stored_module(job, saved, recipe, ctx)

@@ -14,7 +14,11 @@ MAX_ELEMENTS = 1 << 32
 
 
 def check_structure(model: ir.Model, place: str | None = None) -> None:
-    if model.functions and _inlined_size(model, model.graph, {}) > MAX_INLINED_NODES:
+    try:
+        size = _inlined_size(model, model.graph, {}) if model.functions else 0
+    except RecursionError:
+        raise InputError("its local functions are nested too deeply", place) from None
+    if size > MAX_INLINED_NODES:
         message = f"its local functions expand to more than {MAX_INLINED_NODES:,} nodes, or call themselves"
         raise InputError(message, place)
     if _depth(model.graph) > MAX_DEPTH:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from qc.compiler.report.report import LayerReport
-from qc.ir.graph import op_of
+from qc.ir.graph import is_constant, op_of
 from qc.ir.module import Module
 from qc.ir.plan import FLOAT_BITS, Activations, Precision
 from qc.ir.weighted import Form, Weighted, weights_of
@@ -47,7 +47,9 @@ def _why_untouched(node: ir.Node) -> str | None:
     """For an op that may hold weights, but none that qc quantizes."""
     if node.domain or op_of(node) == "Einsum":
         return "qc does not know this op"
-    return "its weights are not float32 constants" if op_of(node) in ("Conv", "ConvTranspose") else None
+    double = any(value and is_constant(value) and value.dtype == ir.DataType.DOUBLE for value in node.inputs)
+    weighted = op_of(node) in ("Conv", "ConvTranspose") or (double and op_of(node) in ("Gemm", "MatMul"))
+    return "its weights are not float32 constants" if weighted else None
 
 
 def _why_float(module: Module) -> str:

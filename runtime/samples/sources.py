@@ -174,10 +174,15 @@ class _Reader:
 
 
 def sample_files(folder: Path) -> list[Path]:
-    """The arrays and images, in subfolders too, sorted by path."""
-    found = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+    """The arrays and images, in subfolders too, sorted by path. A link to a folder is followed, unless it leads up."""
+    found, seen, top = [], set(), folder.resolve()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        real = Path(parent).resolve()
+        if real in seen or real in top.parents:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         found += [Path(parent, name) for name in files if not name.startswith(".")]
     readable = (path for path in found if path.suffix.lower() in (*_ARRAY_SUFFIXES, *SUFFIXES))
     return sorted(readable, key=lambda path: path.parts)

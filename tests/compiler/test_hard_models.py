@@ -392,3 +392,23 @@ def test_a_model_and_its_data_may_be_links_into_a_download_cache(lab, external):
     for index, link in enumerate([external, external.with_suffix(".bin")]):
         link.symlink_to(link.rename(lab.folder / "blobs" / str(index)))
     assert evaluate(external, lab.compile(external, CALIB, LEVEL_0).output, UNSEEN).snr > 30
+
+
+def test_dense_layers_in_float64_are_reported(lab):
+    model = parse("g (double[N,4] x) => (double[N,4] y) { y = MatMul(x, w) }", w=np.eye(4))
+    assert [each.reason for each in lab.compile(model).layers] == ["its weights are not float32 constants"]
+
+
+def test_an_op_that_the_runtime_lacks_in_a_subgraph_can_be_cut_off_as_suggested(lab):
+    model = parse(
+        """g (float[1,4] x, bool c) => (float[1,4] y) {
+            h = MatMul(x, w)
+            y = If <then_branch = t () => (float[1,4] p) { n = Neg(h) p = acme.Magic(n) },
+                else_branch = e () => (float[1,4] q) { q = Neg(h) }> (c)
+        }""",
+        w=(4, 4),
+    )
+    model.opset_import.add(domain="acme", version=1)
+    with pytest.raises(InputError, match=r"--end-node-names h$"):
+        lab.compile(model)
+    assert lab.compile(model, end_node_names=["h"]).layers[0].integer

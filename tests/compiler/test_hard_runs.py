@@ -131,3 +131,18 @@ def test_names_stay_text_in_what_the_commands_print(lab, capsys):
         assert r"<script>=cmd()\x1b[2J\x9b" in said and not {"\x1b", "\x9b"} & set(said), line
     assert "<script>=cmd()" not in Path("page.html").read_text(encoding="utf-8")
     assert json.loads(Path("model.q.json").read_text())["layers"][0]["onnx_nodes"] == [name]
+
+
+@pytest.mark.parametrize(
+    ("line", "output"),
+    [
+        ('model_optimization_config(calibration, dataset="calib.npy")', "calib.npy"),
+        ('nms_postprocess("yolo.json", yolov8)', "yolo.onnx"),
+    ],
+    ids=["samples", "the report would replace a config"],
+)
+def test_files_that_the_script_names_are_inputs_too(capsys, line, output):
+    Path("s.alls").write_text(line)
+    Path("yolo.json").write_text("{}")
+    assert main(["compile", "model.onnx", "--script", "s.alls", "-o", output]) == 2
+    assert "would overwrite an input" in capsys.readouterr().err

@@ -152,3 +152,10 @@ def test_long_values_within_the_limit_are_read_in_one_pass(lab):
 def test_commas_part_globs_except_in_a_set_of_characters(lab):
     report = lab.compile(cnn(), script="quantization_param({conv[1,3], fc*}, precision_mode=float)")
     assert [each.name for each in report.layers if each.precision == "float"] == ["conv1", "conv3", "fc1"]
+
+
+def test_a_long_chain_of_functions_is_refused(lab):
+    header = '<domain: "local", opset_import: ["": 17, "local": 1]>'
+    calls = " ".join(f"{header} F{n} (a) => (r) {{ r = local.F{n + 1}(a) }}" for n in range(3000))
+    with pytest.raises(InputError, match="nested too deeply"):
+        lab.compile(parse("g (float[1] x) => (float[1] y) { y = local.F0(x) } " + calls))

@@ -242,3 +242,12 @@ def test_a_label_does_not_serve_a_namesake_in_another_folder(tmp_path):
     labels.write_text("val/cat/1.png,4")
     with pytest.raises(InputError, match=r"no label for 'dog/1\.png'"):
         read_labels(labels, samples)
+
+
+def test_linked_subfolders_are_read_once(tmp_path):
+    for index, name in enumerate(("calib", "store", "other")):
+        (tmp_path / name).mkdir()
+        np.save(tmp_path / name / "a.npy", DATA[index])
+    for link, target in (("calib/b", "store"), ("calib/c", "store"), ("calib/up", ""), ("store/back", "calib")):
+        (tmp_path / link).symlink_to(tmp_path / target)
+    np.testing.assert_array_equal(read(tmp_path / "calib"), DATA[:2])
