@@ -19,6 +19,7 @@ from qc.passes.canonicalize.naming import NameLayers
 from qc.passes.canonicalize.pad import FoldPad
 from qc.passes.canonicalize.patterns import FusePatterns
 from qc.passes.canonicalize.simplify import Simplify
+from qc.passes.choices import FindChoices
 from qc.passes.context import Context
 from qc.passes.finetune.options import FROM_LEVEL, Distillation, Rounding
 from qc.passes.finetune.refit import Refit
@@ -66,7 +67,7 @@ def float_passes(recipe: Recipe, module: Module) -> list[Pass]:
         steps.append(recipe.nms)
     if recipe.inputs:
         steps.append(ChangeInputs(tuple(recipe.inputs)))
-    return [*steps, SpellQuantizers()] if module.trained else steps
+    return [*steps, *([SpellQuantizers()] if module.trained else []), FindChoices()]
 
 
 def quantization_passes(recipe: Recipe, module: Module, ctx: Context, source_bytes: int) -> list[Pass]:

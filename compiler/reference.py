@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qc.ir.module import Module
+from qc.passes.referee import reference_of
 from qc.runtime.loaded import LoadedModel
 from qc.runtime.lowering import lower_float
 from qc.runtime.modelfile import ModelFile
@@ -25,7 +26,7 @@ class Reference:
         """The user's own file where that has the same inputs and outputs, so that our rewrites are checked too."""
         source = LoadedModel.open(file.path).faithful if unchanged and module.trained else file.path
         if unchanged and _loads(source):
-            return cls(file, source, source)
+            return cls(file, source, reference_of(module) if module.choices else source)
         whole = lower_float(module)
         try:
             Session(whole, optimize=False)
@@ -35,7 +36,7 @@ class Reference:
                 str(file.path),
                 "check any --input-shape, cut the part at fault off with --end-node-names, or export it again",
             ) from None
-        return cls(file, whole, lower_float(module, list(module.judged().values())) if module.probes else whole)
+        return cls(file, whole, whole if module.judged_as_written else reference_of(module))
 
 
 def _loads(model: Program | Path) -> bool:

@@ -9,6 +9,7 @@ from qc.compiler.report.imported import describe_imported
 from qc.compiler.report.layers import describe_layers
 from qc.compiler.report.paths import report_path
 from qc.compiler.report.report import LayerReport, Report
+from qc.ir.choices import choosing_ops
 from qc.ir.errors import InputError, InternalError, abridge, count
 from qc.ir.module import Module
 from qc.ir.weighted import linear
@@ -48,8 +49,8 @@ def write_checked(
             if module.target.gpu and ctx.provider == module.target.name:
                 session = Session(path, provider=ctx.provider)
                 warn_of_strays(session, deserialize(path)[0].graph, ctx.provider, str(output), ctx.reporter)
-            judged = None if module.probes else session
-            if module.trained and module.target.gpu and session.provider == "cpu":
+            judged = session if module.judged_as_written else None
+            if module.trained and module.target.gpu and session.provider == "cpu" and not module.choices:
                 judged = unfused_session(module)
             fidelity = ctx.referee.score(module, judged) if ctx.referee else None
         except RuntimeRefusal as error:
@@ -61,6 +62,7 @@ def write_checked(
         layers = describe_imported(module, program, optimized) if module.trained else describe_layers(module, kernels)
         _warn(fidelity, layers, program, ctx, imported=module.trained is not None)
         _note_half(module, ctx)
+        _note_choices(module, ctx)
         speedup = None if target.gpu else _speedup(module, reference, session, ctx)
         del session  # Windows cannot move a file that is open.
         report = Report(
@@ -113,6 +115,15 @@ def _note_half(module: Module, ctx: Context) -> None:
     if nodes:
         rest = f"; {abridge(wide)} stay float32, for the size of their values or their precision" if wide else ""
         ctx.reporter.note(f"float16 computes {len(nodes) - len(wide)} of {count(len(nodes), 'layer')}{rest}")
+
+
+def _note_choices(module: Module, ctx: Context) -> None:
+    if module.choices and ctx.held:
+        ops = choosing_ops(module.chosen())
+        ctx.reporter.note(
+            f"fidelity is measured with the float model's results of {ops}, and on the scores that decide them: "
+            "else the rows of the outputs would not match"
+        )
 
 
 def _warn(

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from qc.ir.errors import InternalError
 from qc.ir.graph import Array, Names, data_input, name_of, values
 from qc.ir.inputs import InputChange
+from qc.ir.ops import spec
 from qc.ir.plan import FLOAT, Plan, Precision
 from qc.ir.statistics import Histogram, Statistics
 from qc.ir.target import CPU, Target
@@ -76,6 +77,8 @@ class Module:
     """Outputs that no longer mean what they did in the user's file."""
     probes: dict[str, str] = field(default_factory=dict)
     """Tensors, by label, on which fidelity is judged in place of the outputs, as these cannot be subtracted."""
+    choices: tuple[str, ...] = ()
+    """Tensors, such as a TopK's indices, that are taken from the float model when fidelity is measured."""
     statistics: dict[str, Statistics] = field(default_factory=dict)
     histograms: dict[str, Histogram] = field(default_factory=dict)
     rows: dict[str, Array] = field(default_factory=dict)
@@ -131,10 +134,24 @@ class Module:
 
     def judged(self) -> dict[str, ir.Value]:
         """The tensors on which fidelity is measured, by label."""
-        if not self.probes:
-            return {name_of(value): value for value in self.graph.outputs}
-        known = self.values()
-        return {label: known[name] for label, name in self.probes.items()}
+        if self.probes:
+            known = self.values()
+            return {label: known[name] for label, name in self.probes.items()}
+        found = {name_of(value): value for value in self.graph.outputs}
+        for value in self.chosen():
+            if (node := value.producer()) and (index := spec(node).decided_by) is not None:
+                found[f"what decides {self.layer_of(node)}"] = data_input(node, index)
+        return found
+
+    @property
+    def judged_as_written(self) -> bool:
+        """Whether fidelity can be measured by running the output file as it is."""
+        return not self.probes and not self.choices
+
+    def chosen(self) -> list[ir.Value]:
+        """The values of `choices`."""
+        known = self.values() if self.choices else {}
+        return [known[name] for name in self.choices]
 
     def inherit(self, heir: ir.Node, node: ir.Node) -> None:
         """Record that `heir` now does the work of `node`."""

@@ -28,6 +28,8 @@ class OpSpec:
     """Outside this interval of its input the output is flat, to within 8-bit resolution."""
     random: bool = False
     """The result differs from run to run."""
+    decided_by: int | None = None
+    """The op picks or counts, by the real numbers of this input."""
     quantized: bool = False
     """The op shows that the model has been quantized before."""
 
@@ -108,6 +110,8 @@ OPS: dict[str, OpSpec] = {
     "Softmax": OpSpec("softmax"),
     "LogSoftmax": OpSpec("softmax"),
     "ArgMax": OpSpec("argmax"),
+    "NonMaxSuppression": OpSpec(decided_by=1),
+    **dict.fromkeys(["TopK", "Ceil", "Floor", "Round"], OpSpec(decided_by=0)),
     "Identity": OpSpec(),
     "Pad": OpSpec(),
 }

@@ -9,7 +9,6 @@ from qc.ir.formats import input_formats
 from qc.ir.module import Module
 from qc.ir.plan import Plan
 from qc.passes.referee import Referee, before_softmax
-from qc.runtime.lowering import lower_float
 from qc.runtime.program import Program
 from qc.runtime.reporter import Reporter
 from qc.runtime.samples import Samples
@@ -102,8 +101,7 @@ class Context:
             if self.referee and same:
                 self._guide = self.referee
             else:
-                reference = lower_float(module, list(before_softmax(module).values()))
-                self._guide = Referee(reference, samples, before_softmax)
+                self._guide = Referee.of(module, samples, before_softmax)
         return self._guide
 
     def snr(self, module: Module) -> float:

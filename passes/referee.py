@@ -1,19 +1,20 @@
 """Scores a plan on the real runtime, against the float model."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
 import onnx_ir as ir
 
-from qc.ir.graph import Array, data_input, op_of
+from qc.ir.graph import Array, data_input, name_of, op_of
 from qc.ir.module import Module
-from qc.runtime.lowering import lower
+from qc.runtime.lowering import lower, lower_float
 from qc.runtime.metrics import Comparison, Fidelity
 from qc.runtime.program import Program
 from qc.runtime.samples import Samples
 from qc.runtime.samples.arrays import Spool, Stack
-from qc.runtime.session import Session
+from qc.runtime.session import RuntimeRefusal, Session
 
 Outputs: TypeAlias = dict[str, Array]
 View: TypeAlias = Callable[[Module], dict[str, ir.Value]]
@@ -38,6 +39,11 @@ def before_softmax(module: Module) -> dict[str, ir.Value]:
     return found
 
 
+def reference_of(module: Module, view: View = Module.judged) -> Program:
+    """The float graph, giving those tensors and then its choices."""
+    return lower_float(module, [*view(module).values(), *module.chosen()])
+
+
 class Referee:
     """Keeps the float model's results for some samples, on disk."""
 
@@ -47,17 +53,36 @@ class Referee:
             [spool.add(output) if _is_numeric(output) else None for output in session.run(feed)] for feed in samples
         ]
 
+    @classmethod
+    def of(cls, module: Module, samples: Samples, view: View = Module.judged) -> "Referee":
+        """Judges against the module's own float graph."""
+        return cls(reference_of(module, view), samples, view)
+
     def results(
-        self, module: Module, session: Session | None = None
+        self, module: Module, session: Session | None = None, *, free: bool = False
     ) -> Iterator[tuple[list[Array | None], list[Array]]]:
-        """For each sample, what the float model gives and what the module gives as planned."""
-        session = session or Session(lower(module, list(self._view(module).values())))
+        """For each sample, what the float model gives and what the module gives as planned.
+
+        The module is handed the float model's choices, unless it is `free` or a session is given.
+        """
+        given, tensors = [] if free or session else module.chosen(), list(self._view(module).values())
+        session = session or Session(lower(module, tensors, given))
+        unheld = cache(lambda: Session(lower(module, tensors)))
         for feed, stacks in zip(self.samples, self._expected, strict=True):
-            yield [stack.whole() if stack else None for stack in stacks], session.run(feed)
+            want = [stack.whole() if stack else None for stack in stacks]
+            want, held = want[: len(tensors)], zip(given, want[len(tensors) :], strict=False)
+            try:
+                got = session.run(feed | {name_of(value): a for value, a in held if a is not None})
+            except RuntimeRefusal:
+                if not given:
+                    raise
+                got = unheld().run(feed)  # Some choice that is not held has changed a size.
+            # Whole numbers only repeat the choices, and would always agree.
+            yield [None if given and a is not None and a.dtype.kind != "f" else a for a in want], got
 
     def outputs(self, module: Module, session: Session | None = None) -> tuple[list[Outputs], list[Outputs]]:
         """The same by label, as a user's metric takes them: all of the float model's, then all of the module's."""
-        labels, pairs = list(self._view(module)), list(self.results(module, session))
+        labels, pairs = list(self._view(module)), list(self.results(module, session, free=True))
         want, got = (
             [{label: a for label, a in zip(labels, pair[side], strict=True) if a is not None} for pair in pairs]
             for side in (0, 1)

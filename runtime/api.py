@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from qc.ir.choices import choosing_ops, find_choices
 from qc.ir.errors import InputError, abridge
 from qc.ir.graph import Array, dims_text, name_of
 from qc.runtime.files import StrPath
@@ -87,6 +88,12 @@ def evaluate_with(
     (reference, candidate), provider = _open([float_model, quantized_model], provider, reporter)
     (names, reworked), translate = _shared_outputs(reference, candidate, reporter), _translator(reference, candidate)
     samples = open_samples(data, candidate.formats, reporter, candidate.fit)
+    if choices := find_choices(reference.module.graph):
+        reporter.warn(
+            f"the outputs follow from {choosing_ops(choices)}, so their rows may differ in order or number; "
+            "they are compared place by place, which overstates the error",
+            fix="go by the compile's own fidelity, or by your task's metric",
+        )
     truth = None if labels is None else read_labels(Path(labels), samples)
     sessions = Session(reference.faithful, provider=for_float(provider)), _session(candidate, provider, reporter)
     values = {name_of(value): value for value in reference.module.graph.outputs}

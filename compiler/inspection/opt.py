@@ -31,7 +31,6 @@ from qc.passes.precision.rescue import Rescue
 from qc.passes.referee import Referee
 from qc.passes.speed.tune import Tune
 from qc.runtime.files import check_writable
-from qc.runtime.lowering import lower_float
 from qc.runtime.reporter import Reporter
 
 _SHARE = "0..1"
@@ -145,7 +144,7 @@ def optimize(
     if calib is not None:
         findings = analysis_for(recipe, module).run(module, ctx)
         record = replace(record, noise=tuple(findings.layers), suggestions=tuple(findings.suggestions))
-        referee = Referee(lower_float(module, list(module.judged().values())), ctx.held) if ctx.held else None
+        referee = Referee.of(module, ctx.held) if ctx.held else None
         fidelity = referee.score(module) if referee else None
         record = replace(record, fidelity=fidelity, samples_sha256=fingerprint(ctx.samples))
         observe_all(module, ctx)

@@ -10,13 +10,13 @@ import numpy as np
 from qc.ir.errors import abridge
 from qc.ir.graph import Array, is_constant, name_of
 from qc.ir.module import Fact, Module
-from qc.ir.plan import Activations, Encoding, Plan
+from qc.ir.plan import Activations, Encoding
 from qc.ir.weighted import Form, Weighted, linear
 from qc.passes.accuracy.copies import costly_to_part
 from qc.passes.accuracy.dense import serial_blas
 from qc.passes.accuracy.patches import Patches, positions
 from qc.passes.accuracy.solve import BLOCK_COLUMNS, Moments, fit
-from qc.passes.accuracy.stream import Stream
+from qc.passes.accuracy.stream import twin_streams
 from qc.passes.calibration.grid import Grid
 from qc.passes.context import Context
 from qc.passes.manager import Pass
@@ -82,7 +82,7 @@ class Correct(Pass):
             and module.layer_of(node) in chosen
         ]
         samples, stops = ctx.samples.spread(self.most_samples), [item.input for item in items]
-        exact, quantized = Stream(module.with_plan(Plan()), samples, stops), Stream(module, samples, stops)
+        exact, quantized = twin_streams(module, samples, stops, stops)
         generator = np.random.default_rng(ctx.seed)
         # Convolutions nearly always gain, and half-fitted ones can mislead. Some transformers lose from the start.
         over_tokens = sum(item.form is Form.MATMUL for item in items) >= max(_FEWEST_TO_STOP, len(items) / 2)

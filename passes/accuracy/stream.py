@@ -1,6 +1,6 @@
 """Carries samples through a model one stretch at a time, so that each layer runs once however deep the model is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from qc.ir.graph import Array, ancestors, is_constant, name_of, reads
 from qc.ir.module import Module
+from qc.ir.plan import Plan
 from qc.runtime.lowering import lower_segment
 from qc.runtime.samples import Samples
 from qc.runtime.samples.arrays import Spool, Stack
@@ -40,14 +41,16 @@ class Shelf:
 class Stream:
     """Runs `module` as its plan stands when each stretch is asked for."""
 
-    def __init__(self, module: Module, samples: Samples, stops: Sequence[ir.Value]) -> None:
-        """`stops` are the tensors that will be asked for."""
+    def __init__(
+        self, module: Module, samples: Samples, stops: Sequence[ir.Value], given: Mapping[ir.Value, Shelf]
+    ) -> None:
+        """`stops` are the tensors that will be asked for. Those that are `given` are not computed."""
         self._module, self._count = module, len(samples)
         self._position = {node: index for index, node in enumerate(module.graph)}
-        self._shelves: dict[ir.Value, Shelf] = {}
+        self._shelves, self._given = dict(given), frozenset(given)
         self._readers: dict[ir.Value, int] = {}
         """How many nodes and stops have yet to read each tensor."""
-        for value in (*stops, *(value for node in ancestors(stops) for value in reads(node))):
+        for value in (*stops, *(value for node in ancestors(stops, given) for value in reads(node))):
             self._readers[value] = self._readers.get(value, 0) + 1
         inputs = [value for value in module.graph.inputs if value in self._readers]
         self._store(inputs, ([feed[name_of(value)] for value in inputs] for feed in samples))
@@ -70,7 +73,9 @@ class Stream:
         sources = {value: self._shelves[value] for value in read if value in self._shelves}
         for value in read:
             self._release(value)
-        kept = [value for node in nodes for value in node.outputs if self._readers.get(value)]
+        kept = [
+            value for node in nodes for value in node.outputs if self._readers.get(value) and value not in self._given
+        ]
         examples = {value: shelf[0] for value, shelf in sources.items()}
         session = Session(lower_segment(self._module, nodes, examples, kept))
         named = {name_of(value): shelf for value, shelf in sources.items()}
@@ -91,3 +96,14 @@ class Stream:
         self._readers[value] -= 1
         if not self._readers[value]:
             self._shelves.pop(value, None)
+
+
+def twin_streams(
+    module: Module, samples: Samples, exact_stops: Sequence[ir.Value], quantized_stops: Sequence[ir.Value]
+) -> tuple[Stream, Stream]:
+    """The float graph and the plan. Both take the float graph's choices, so that their rows match."""
+    in_float, needed = module.with_plan(Plan()), ancestors([*exact_stops, *quantized_stops]) if module.choices else ()
+    chosen = [value for value in module.chosen() if value.producer() in needed]
+    chooser = Stream(in_float, samples, chosen, {}) if chosen else None
+    given = {value: chooser.shelf(value) for value in chosen if chooser}
+    return Stream(in_float, samples, exact_stops, given), Stream(module, samples, quantized_stops, given)

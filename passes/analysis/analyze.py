@@ -10,7 +10,7 @@ from qc.ir.cost import multiply_adds
 from qc.ir.graph import reads
 from qc.ir.module import Module
 from qc.ir.weighted import weighted_layers
-from qc.passes.analysis.blame import alone, range_of, referee_of, roundings
+from qc.passes.analysis.blame import alone, range_of, roundings
 from qc.passes.analysis.clipping import worst_clipped
 from qc.passes.analysis.findings import Findings, LayerNoise
 from qc.passes.analysis.local import measure_layers
@@ -19,7 +19,7 @@ from qc.passes.calibration.calibrate import Calibrate, ClipRule
 from qc.passes.calibration.observe import gather_statistics
 from qc.passes.context import Context
 from qc.passes.precision.sensitivity import noise
-from qc.passes.referee import before_softmax
+from qc.passes.referee import Referee, before_softmax
 from qc.runtime.reporter import Reporter
 from qc.runtime.samples import Samples
 from qc.runtime.session import RuntimeRefusal
@@ -60,7 +60,7 @@ class Analyze:
     ) -> None:
         owned, nodes = roundings(module), module.nodes_by_layer()
         fair = measure_layers(module, owned, samples, ctx.reporter, findings)
-        referee, layers = referee_of(module, samples, before_softmax), {each.layer: each for each in findings.layers}
+        referee, layers = Referee.of(module, samples, before_softmax), {each.layer: each for each in findings.layers}
         if (compiled := referee.score(module).snr) is None:
             return
         suspects = self._suspects(module, layers, owned, ctx)

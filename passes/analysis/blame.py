@@ -8,9 +8,7 @@ from qc.ir.graph import consumers, is_constant, name_of, reads
 from qc.ir.module import Module
 from qc.ir.plan import FLOAT_BITS, Activations, Encoding, Placement, Plan, Range, Slot
 from qc.ir.weighted import weights_of
-from qc.passes.referee import Referee, View
-from qc.runtime.lowering import is_coded, lower_float
-from qc.runtime.samples import Samples
+from qc.runtime.lowering import is_coded
 
 
 def encoding_of(module: Module, value: ir.Value) -> Encoding | None:
@@ -84,8 +82,3 @@ def alone(module: Module, layer: str, nodes: Sequence[ir.Node], owned: Sequence[
         plan.precision = {layer: precision} if slots or at_run_time else {}
     plan.placement = Placement(slots, rounded=rounded, half=old.placement.half & set(map(name_of, nodes)))
     return module.with_plan(plan)
-
-
-def referee_of(module: Module, samples: Samples, view: View) -> Referee:
-    """Judges those tensors against the module's own float graph."""
-    return Referee(lower_float(module, list(view(module).values())), samples, view)

@@ -8,14 +8,13 @@ from qc.ir.graph import Array
 from qc.ir.module import Module
 from qc.ir.selector import Pattern, Selector
 from qc.ir.weighted import weights_of
-from qc.passes.analysis.blame import referee_of
 from qc.passes.analysis.findings import Suggestion
 from qc.passes.calibration.calibrate import ClipRule
 from qc.passes.calibration.weights import ClipWeights
 from qc.passes.context import Context
 from qc.passes.manager import apply
 from qc.passes.precision.assign import AssignPrecision
-from qc.passes.referee import View, before_softmax
+from qc.passes.referee import Referee, View, before_softmax
 from qc.runtime.samples import Samples
 
 
@@ -43,7 +42,7 @@ def worst_clipped(source: Module, clipping: Sequence[ClipRule], samples: Samples
             losses[layer] = float(((before - after) ** 2).sum() / max((before**2).sum(), 1e-30))
     for layer in sorted(filter(losses.get, losses), key=lambda name: -losses[name])[:most]:
         views: tuple[View, View] = partial(Module.results_of, layers=[layer]), before_softmax
-        own, snr = (referee_of(source, samples, view).snr(variants[layer]) for view in views)
+        own, snr = (Referee.of(source, samples, view).snr(variants[layer]) for view in views)
         line = f"pre_quantization_optimization(weights_clipping, layers={layer}, mode=disabled)"
         cause = f"{rules[layer].source} clips {layer}'s weights, which alone holds the outputs to {snr:.1f} dB"
         yield Clipped(layer, own, snr, Suggestion(line, (layer,), cause))

@@ -12,7 +12,7 @@ from qc.ir.module import Module
 from qc.ir.ops import moves, responsive_range
 from qc.ir.plan import Plan, QuantizedWeight, WeightKey
 from qc.ir.weighted import Weighted, weights_of
-from qc.passes.accuracy.stream import Stream
+from qc.passes.accuracy.stream import twin_streams
 from qc.passes.analysis.blame import encoding_of, reach
 from qc.passes.analysis.findings import Findings, LayerNoise, Spread
 from qc.passes.calibration.grid import Grid
@@ -54,8 +54,8 @@ def measure_layers(
     the better of its own weights and those rounded to the nearest.
     """
     stretches, fair = _stretches(module, owned), module.with_plan(module.plan.copy())
-    exact = Stream(module.with_plan(Plan()), samples, [value for each in stretches for value in each.watched])
-    quantized = Stream(module, samples, [each.result for each in stretches])
+    watched = [value for each in stretches for value in each.watched]
+    exact, quantized = twin_streams(module, samples, watched, [each.result for each in stretches])
     for stretch in reporter.track(stretches, len(stretches), "analyze noise"):
         seen = {value: list(exact.read(value)) for value in stretch.watched}
         got = _real(module, stretch.result, quantized.read(stretch.result))

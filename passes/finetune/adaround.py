@@ -18,7 +18,7 @@ from qc.ir.graph import Array, name_of
 from qc.ir.module import Module
 from qc.ir.plan import Plan
 from qc.ir.weighted import Form, weights_of
-from qc.passes.accuracy.stream import Shelf, Stream
+from qc.passes.accuracy.stream import Shelf, twin_streams
 from qc.passes.context import Context, Curve
 from qc.passes.finetune.batches import Batcher, Schedule, joined
 from qc.passes.finetune.blocks import Block, split_blocks
@@ -98,8 +98,8 @@ class BlockRounder:
 
     def _fits(self, samples: Samples, blocks: Sequence[Block], count: int) -> Iterator["_BlockFit"]:
         """Each block gets what the blocks before it give once they are trained."""
-        quantized = Stream(self._module, samples, [value for block in blocks for value in block.inputs])
-        exact = Stream(self._module.with_plan(Plan()), samples, [value for block in blocks for value in block.outputs])
+        results = [value for block in blocks for value in block.outputs]
+        exact, quantized = twin_streams(self._module, samples, results, [v for block in blocks for v in block.inputs])
         for block in blocks:
             inputs = {value: quantized.shelf(value) for value in block.inputs}
             targets = {value: exact.shelf(value) for value in block.outputs}

@@ -10,7 +10,6 @@ from qc.ir.plan import Plan
 from qc.passes.context import Context
 from qc.passes.finetune.data import Split
 from qc.passes.referee import Referee, before_softmax
-from qc.runtime.lowering import lower_float
 
 _CLEAR_GAIN = 1.0
 """dB on logits that outweigh a loss on probabilities, of which a few dozen samples tell little."""
@@ -21,7 +20,7 @@ class Validation:
     def __init__(self, module: Module, split: Split, ctx: Context) -> None:
         self._module, self._reported, self._meets = module, ctx.referee, ctx.meets
         logits = list(before_softmax(module).values())
-        self._referee = Referee(lower_float(module, logits), split.pool.take(split.held), before_softmax)
+        self._referee = Referee.of(module, split.pool.take(split.held), before_softmax)
         if logits == list(module.judged().values()) and split.pool.take(split.held) == ctx.held:
             self._reported = None
         self._floor = self._reported.snr(module) if self._reported else -math.inf

@@ -22,16 +22,10 @@ class CheckRequirement(Pass):
 
     def run(self, module: Module, ctx: Context) -> None:
         wanted, referee = self.wanted, ctx.referee
-        session = unfused_session(module) if referee and module.target.gpu else None
+        session = unfused_session(module) if referee and module.target.gpu and not module.choices else None
         fidelity, metric = referee.score(module, session) if referee and wanted.on_accuracy else None, None
         if referee and wanted.metric:
-            names = list(module.judged())
-            pairs = list(referee.results(module, session))
-            want, got = (
-                [{n: a for n, a in zip(names, pair[side], strict=True) if a is not None} for pair in pairs]
-                for side in (0, 1)
-            )
-            metric = float(wanted.metric(want, got))
+            metric = float(wanted.metric(*referee.outputs(module, session)))
         snr, agreement = (fidelity.snr, fidelity.agreement) if fidelity else (None, None)
         if missed := wanted.misses(snr, agreement, lower(module).size / self.source_bytes, metric):
             raise RequirementError(

@@ -25,7 +25,7 @@ _ROWS, _ERRORS = 256, 64
 class Forecast:
     def __init__(self, module: Module, ctx: Context, held: Samples) -> None:
         self._held, wider = held.spread(_ERRORS), (ctx.samples + held).spread(_SAMPLES)
-        self._wider = Referee(lower_float(module, list(module.judged().values())), wider)
+        self._wider = Referee.of(module, wider)
         self._logits = [found for value in module.judged().values() if (found := _logits(value)) is not None]
         if self._logits:
             session = Session(lower_float(module, self._logits))

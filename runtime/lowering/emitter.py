@@ -65,6 +65,7 @@ class Emitter:
 
     def finish(self, outputs: Iterable[onnx.ValueInfoProto]) -> onnx.GraphProto:
         """Declare the outputs, and drop each Identity that only gives one its name."""
+        self._yield_to_inputs()
         self.graph.output.extend(outputs)
         declared = {output.name for output in self.graph.output}
         produced = {name for node in self.graph.node for name in node.output} - declared
@@ -77,6 +78,13 @@ class Emitter:
                 del self.graph.node[index]
         _rename(self.graph, renamed)
         return self.graph
+
+    def _yield_to_inputs(self) -> None:
+        """A node may be needed for one of its results, while another of them is fed in."""
+        fed = {value.name for value in self.graph.input}
+        for node in self.graph.node:
+            if not fed.isdisjoint(node.output):
+                node.output[:] = [self.names.fresh(name) if name in fed else name for name in node.output]
 
 
 _SHORT = {"QuantizeLinear": "q", "DequantizeLinear": "dq"}

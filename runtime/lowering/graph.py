@@ -14,12 +14,15 @@ from qc.runtime.lowering.walk import Walk
 from qc.runtime.program import Program
 
 
-def lower(module: Module, outputs: Sequence[ir.Value] | None = None) -> Program:
-    """The model as planned, or the part of it that computes `outputs`, which come out as floats."""
+def lower(module: Module, outputs: Sequence[ir.Value] | None = None, given: Sequence[ir.Value] = ()) -> Program:
+    """The model as planned, or the part of it that computes `outputs`, which come out as floats.
+
+    The tensors that are `given` become further inputs.
+    """
     walk = _start(module)
-    walk.declare_inputs(module.graph.inputs)
+    walk.declare_inputs([*module.graph.inputs, *given])
     wanted = [_namesake(module, value) for value in module.graph.outputs] if outputs is None else list(outputs)
-    needed = ancestors(wanted)
+    needed = ancestors(wanted, given)
     walk.lower_nodes(node for node in module.graph if node in needed)
     if outputs is None:
         return walk.program([ir.serde.serialize_value(value) for value in wanted])
