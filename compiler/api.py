@@ -118,7 +118,7 @@ def compile_job(job: Job, reporter: Reporter) -> Report:
     recipe = _recipe(job, source, saved, reporter)
     ctx = Context(reporter, batch_size=recipe.calibration.batch_size, seed=recipe.seed, dump_folder=job.dump_folder)
     ctx.provider = choose_provider(job.provider, reporter)
-    output = job.output or job.model.with_name(job.model.name.removesuffix(".onnx").removesuffix(SUFFIX) + ".q.onnx")
+    output = job.output or job.model.parent / (job.model.name.removesuffix(".onnx").removesuffix(SUFFIX) + ".q.onnx")
     samples = [Path(job.calib)] if isinstance(job.calib, str | Path) else []
     scripted = [job.script, *(path for path, _ in named_files(job.script))] if job.script else []
     _check_outputs(output, job.extras, [job.model, *samples, *scripted])

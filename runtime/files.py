@@ -84,7 +84,7 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
         if target.exists() and not target.is_file():
             raise InputError("the output is not a regular file", str(path), "give a file name")
         if target.exists() and any(source.exists() and target.samefile(source) for source in inputs):
-            raise InputError("the output would overwrite an input", str(path), "choose another name with -o")
+            raise InputError("the output would overwrite an input", str(path), "choose another name")
         tempfile.TemporaryFile(dir=next(folder for folder in path.absolute().parents if folder.exists())).close()
     except OSError as error:
         raise _write_error(error, path) from None

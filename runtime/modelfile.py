@@ -37,6 +37,7 @@ _BY_START = {
     rb"....TFL3": _TENSORFLOW,
     rb"....ORTM": ("in ONNX Runtime's own format", _FROM_SOURCE),
     rb"GGUF": ("a GGUF file", "export the model that it was made from to ONNX"),
+    rb"PK\x03\x04.{26}manifest\.json": ("an archive of qc", "`qc compile` turns it into one"),
     rb"PK\x03\x04": ("a zip archive", "unpack it, or export the model to ONNX"),
     rb"\x1f\x8b|.{257}ustar": ("a gzip or tar archive", "unpack it"),
     rb"[\s<]*ir_version": ("ONNX's text form", "save it in binary, with onnx.save"),

@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any
 
 from distributed import Client, KilledWorker
+from distributed.comm.addressing import get_address_host_port
 
 from qc.compiler.batch.job import Job
 from qc.compiler.batch.results import JobResult, result_of
@@ -52,6 +53,7 @@ def _quietly() -> Iterator[None]:
 
 def _connect(address: str) -> Any:
     try:
+        get_address_host_port(address)  # A client that fails on its address hangs when it is collected.
         return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
     except ValueError as error:
         raise InputError(f"this is no scheduler's address: {error}", address, "write tcp://HOST:8786") from None

@@ -161,7 +161,7 @@ def _complete(module: Module, ctx: Context, calibrate: Calibrate, needed: frozen
 def _parse(text: str) -> tuple[Entry, dict[str, str]]:
     name, _, rest = text.partition(":")
     if (entry := PASSES.get(name.replace("_", "-"))) is None:
-        raise InputError(f"there is no pass '{name}'", fix=f"{suggest(name, PASSES)} `qc opt --list` shows them all")
+        raise InputError(f"there is no pass '{name}'", fix=f"{suggest(name, PASSES)} (`qc opt --list` shows them all)")
     options = {key: "1" if allowed is _SHARE else allowed[0] for key, allowed in entry.options.items()}
     for key, _, value in (part.strip().partition("=") for part in rest.split(",") if part):
         if (allowed := entry.options.get(key)) is None:

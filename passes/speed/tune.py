@@ -77,7 +77,7 @@ class Tune(Pass):
         module.plan = tuner.best.plan
         in_float = [name for name, precision in changed.items() if not precision.integer]
         if in_float:
-            ctx.reporter.note(f"tuned: {abridge(in_float)} compute in float, which is faster on this machine")
+            ctx.reporter.note(f"tuned: float is faster on this machine for {abridge(in_float)}")
         if coarser := len(changed) - len(in_float):
             ctx.reporter.note(f"tuned: {count(coarser, 'layer')} round more coarsely, which is faster on this machine")
         return True

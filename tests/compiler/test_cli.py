@@ -86,6 +86,7 @@ def test_help_imports_nothing_heavy():
         ("compile model.onnx -o model.onnx", "would overwrite an input"),
         ("compile model.onnx -o calib.npy/out.onnx", "cannot write there"),
         ("compile model.onnx -o .", "is a folder"),
+        ("compile .", "folder"),
         ("compile gone.onnx", "No such file"),
         ("compile model.onnx --calib gone", "No such file"),
         ("compile model.onnx --script model.onnx", "not text"),
@@ -164,6 +165,12 @@ def test_a_failure_while_writing_leaves_the_earlier_output(qc, monkeypatch, fail
     monkeypatch.setattr("qc.runtime.program.Program.save", fail)
     assert qc("compile model.onnx")[0] == status
     assert Path("model.q.onnx").read_bytes() == b"earlier" and not list(Path().glob(".qc-*"))
+
+
+def test_an_archive_in_place_of_a_model_is_named(qc):
+    assert qc("compile model.onnx --save-ir model.qir")[0] == 0
+    status, _, err = qc("run model.qir --input calib.npy")
+    assert status == 2 and "`qc compile` turns it into one" in err
 
 
 def test_check_goes_on_after_a_bad_script(qc):

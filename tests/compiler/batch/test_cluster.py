@@ -153,6 +153,13 @@ def test_a_wrong_address_is_explained(monkeypatch):
             run_batch(".", scheduler=f"tcp://127.0.0.1:{deaf.getsockname()[1]}")
 
 
+@pytest.mark.parametrize("address", ["no-such-protocol://127.0.0.1:1", "tcp://127.0.0.1"])
+def test_a_malformed_address_leaves_no_client_behind(address):
+    command = [sys.executable, "-m", "qc.compiler", "batch", ".", "--scheduler", address]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 2 and "tcp://HOST:8786" in done.stderr and "Traceback" not in done.stderr
+
+
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_tls_is_set_by_dask_s_configuration(tmp_path, monkeypatch):
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=qc -keyout key.pem -out cert.pem"
