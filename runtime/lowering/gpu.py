@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qc.ir.graph import Array, constant, data_input, name_of, op_of
+from qc.ir.graph import Array, constant, data_input, name_of, op_of, rank
 from qc.ir.module import Module
 from qc.ir.ops import moves
-from qc.ir.plan import Activations, Encoding, QuantizedWeight
+from qc.ir.plan import WIDE_TYPES_OPSET, Activations, Encoding, QuantizedWeight
 from qc.ir.weighted import Form, Weighted
 from qc.runtime.lowering import layers, weights
 from qc.runtime.lowering.blocks import block_size, blocked_product
@@ -134,6 +134,9 @@ class GpuWalk(Walk):
     def _layer(self, item: Weighted, source: str, weight: str, bias: Array | None) -> str:
         inside = bias is not None and item.form is not Form.MATMUL
         inputs = [source, weight, *([self.emit.constant(bias, "bias")] if bias is not None and inside else [])]
+        if bias is not None and not inside and self.emit.opset >= WIDE_TYPES_OPSET:
+            # With a vector, the CPU provider makes a Gemm between Reshapes, and puts a Q there that it cannot load.
+            bias = bias.reshape((1,) * ((rank(item.output) or 1) - 1) + bias.shape)
         return self._biased(layers.like(self.tensors, item.node, item.node.op_type, inputs), None if inside else bias)
 
     def _biased(self, result: str, bias: Array | None) -> str:

@@ -35,3 +35,9 @@ def test_a_clip_up_to_the_largest_float_compiles_in_silence(lab):
         c = Conv(x, w)  r = Clip(c, low, high)  y = Conv(r, v) }}"""
     model = parse(text, w=(4, 3, 1, 1), v=(4, 4, 1, 1))
     assert snr(run(model, PICTURES), run(lab.compile(model, PICTURES, LEVEL_0).output, PICTURES)) > 25
+
+
+def test_a_static_dense_layer_over_tokens_of_fixed_shape_loads_at_opset_21(lab):
+    model = parse("g (float[4,5,8] x) => (float[4,5,6] y) { p = MatMul(x, w) y = Add(p, b) }", 21, w=(8, 6), b=(6,))
+    script, samples = LEVEL_0 + "quantization_param(conv1, activations=static)", normal(16, 5, 8)
+    assert lab.snr(model, samples, samples[:4], script, target="tensorrt") > 30
