@@ -5,13 +5,15 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from qc.ir.builder import Builder, hand_over
+from qc.ir.builder import Builder, hand_over, reroute
 from qc.ir.graph import attribute, constant, data_input, op_of, remove
 from qc.ir.qonnx import editable
 from qc.ir.shapes import infer_shapes
 
 _RETIRED, _OPERANDS = 10, 11
 """The opsets that dropped the experimental ops, and that made operands of the attributes of Clip and Pad."""
+_REPLACED = ("Hardmax", "LogSoftmax", "Scatter", "Softmax", "Upsample")
+"""The converter puts other nodes in their place, and fails if a body reads the result."""
 _END = 2**62
 
 
@@ -26,6 +28,8 @@ def before_conversion(model: ir.Model) -> None:
             node.attributes.pop("value", None)
         elif op_of(node) == "Resize":
             _respell_half_pixels(node)
+        elif op_of(node) in _REPLACED and any(reader.graph is not node.graph for reader in node.successors()):
+            reroute(node.outputs[0], Builder.after(module, node).op("Identity", node.outputs[0]))
     if module.opset >= _OPERANDS:
         return
     infer_shapes(model)
