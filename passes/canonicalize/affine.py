@@ -9,6 +9,7 @@ from qc.ir.builder import Builder
 from qc.ir.channels import carried_channels, carriers, channel_count, per_channel
 from qc.ir.graph import (
     Array,
+    ancestors,
     attribute,
     constant,
     consumers,
@@ -114,12 +115,12 @@ def _fold_forward(module: Module, first: ir.Node) -> None:
         scale, shift = scale * affine[0], shift * affine[0] + affine[1]
     if not scale.all() or np.abs(scale).max() > _MAX_SPREAD * np.abs(scale).min():
         return
-    absorb_shift = direct and not any(item.padded for item, _ in readers) and np.abs(shift).max() <= _MAX_SPREAD
+    absorb_shift = not _meets_border(result, [item for item, _ in readers]) and np.abs(shift).max() <= _MAX_SPREAD
     if np.all(scale == 1) and not absorb_shift:
         return
     for item, labels in readers:
         if absorb_shift and shift.any():
-            moved = item.weight * item.per_weight(shift, outputs=False)
+            moved = item.weight * item.per_weight(shift[labels], outputs=False)
             bias = moved.transpose(item.order).reshape(item.out_channels, -1).sum(axis=1)
             item.set_bias(module, bias if item.bias is None else bias + item.bias)
         item.scale_inputs(module, scale[labels])
@@ -132,6 +133,12 @@ def _fold_forward(module: Module, first: ir.Node) -> None:
     result.replace_all_uses_with(source)
     for node in reversed(chain):
         remove(node)
+
+
+def _meets_border(value: ir.Value, readers: list[Weighted]) -> bool:
+    """Whether numbers that a shift of `value` leaves alone are put around it, by the readers or on the way."""
+    between = ancestors([item.input for item in readers], [value])
+    return any(item.padded for item in readers) or any(op_of(node) in ("Pad", "Resize") for node in between)
 
 
 def _keeps_shape(source: ir.Value, chain: list[ir.Node]) -> bool:

@@ -128,3 +128,32 @@ def test_an_old_model_converts_whatever_numbers_its_new_tensors_get(length):
         9,
     )
     assert_same_outputs(model, apply(model), {"x": normal(4, 3), "flag": np.array(True)})
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Upsample <scales = [1.0,1.0,2.0,2.0]>"])
+def test_bodies_of_an_old_model_may_read_what_the_converter_replaces(op):
+    model = parse(
+        f"""g (float[N,3,5,6] x, bool flag) => (float[N,3,?,?] y) {{
+            s = {op} (x)
+            y = If(flag) <then_branch = a () => (float[N,3,?,?] t) {{ n = Neg(s) t = Mul(n, s) }},
+                          else_branch = b () => (float[N,3,?,?] e) {{ e = Neg(s) }}>
+        }}""",
+        8,
+    )
+    assert_same_outputs(model, apply(model), {"x": PICTURES, "flag": np.array(True)})
+
+
+@pytest.mark.parametrize(
+    ("tail", "expected"),
+    [
+        ("f = Flatten(n) y = Gemm(f, w)", ["Flatten", "Gemm"]),
+        ("p = Pad(n, pads) f = Flatten(p) y = Gemm(f, w)", ["Add", "Pad", "Flatten", "Gemm"]),
+    ],
+)
+def test_a_shift_folds_through_moves_unless_they_pad(tail, expected):
+    """Left in front, it would multiply the rounding errors of the weights."""
+    text = f"g (float[N,3,5,6] x) => (float[N,4] y) {{ n = BatchNormalization(x, g, b, b, g) {tail} }}"
+    model = parse(text, g=np.float32([0.5, 1, 2]), b=(3,), w=(90, 4), pads=np.int64([0, 0, 1, 0, 0, 0, -1, 0]))
+    module = apply(model, *CANONICALIZE)
+    assert op_types(module) == expected
+    assert_same_outputs(model, module, PICTURES)
