@@ -62,7 +62,7 @@ def test_correction_sees_matching_rows_behind_a_choice(lab):
 def test_a_layer_that_only_decides_is_still_judged(lab):
     report = lab.compile(model(BODIES["top rows"]), ROWS, BLIND)
     worst = min(report.fidelity.parts, key=lambda part: part.snr)
-    assert worst.name == "what decides topk1" and worst.snr < 5 and "COLLAPSED" in report.warnings[-1]
+    assert worst.name == "what decides top_k1" and worst.snr < 5 and "COLLAPSED" in report.warnings[-1]
 
 
 def test_indices_that_are_handed_over_do_not_count_as_agreement(lab):
