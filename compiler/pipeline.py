@@ -10,7 +10,8 @@ from qc.passes.accuracy.attempt import Attempt
 from qc.passes.accuracy.correct import Correct
 from qc.passes.accuracy.equalize import Equalize
 from qc.passes.accuracy.policy import Policy
-from qc.passes.accuracy.tokens import ChooseActivations, FitZeroPoints, Smooth
+from qc.passes.accuracy.smooth import Smooth
+from qc.passes.accuracy.tokens import ChooseActivations, FitZeroPoints
 from qc.passes.calibration.weights import ClipWeights, RoundWeights
 from qc.passes.canonicalize.affine import FoldAffine
 from qc.passes.canonicalize.constants import FoldConstants

@@ -18,7 +18,7 @@ from qc.ir.errors import InputError, abridge
 from qc.ir.graph import Names, name_of, values
 from qc.ir.module import Fact, Module
 from qc.ir.plan import WIDE_TYPES_OPSET, Plan
-from qc.ir.selector import Pattern, Selector
+from qc.ir.selector import Selector
 from qc.ir.shapes import infer_shapes
 from qc.ir.target import TARGETS
 from qc.passes.accuracy.attempt import Attempt
@@ -137,6 +137,6 @@ def _measured_choices(module: Module) -> Iterator[PrecisionRule]:
     for name, each in module.plan.precision.items():
         if is_automatic(each) and not each.pinned:
             bits = each.input_bits, each.weight_bits, each.output_bits
-            yield PrecisionRule(Selector((Pattern("name", name),)), bits)
+            yield PrecisionRule(Selector.of(name), bits)
     for name, activations in chosen_activations(module).items():
-        yield PrecisionRule(Selector((Pattern("name", name),)), activations=activations)
+        yield PrecisionRule(Selector.of(name), activations=activations)

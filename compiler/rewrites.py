@@ -12,7 +12,6 @@ from qc.passes.manager import Pass
 from qc.runtime.reporter import Reporter
 
 _REWRITING = ("equalize", "equalize-gated", "equalize-steady", "smooth")
-_CUTTING = ("manual", "percentile")
 START_OVER = "compile the ONNX file again"
 
 
@@ -25,7 +24,7 @@ def rewrites(steps: Sequence[Pass], recipe: Recipe, ctx: Context) -> list[str]:
         if step.title in _REWRITING and (step.title in kept or recipe.decided.get(step.title, unmeasured)):
             found.append(step.title)
         elif isinstance(step, ClipWeights):
-            found += [_clip_mark(step, index) for index, rule in enumerate(step.rules) if rule.mode in _CUTTING]
+            found += [_clip_mark(step, index) for index, rule in enumerate(step.rules) if rule.cuts]
     return found
 
 

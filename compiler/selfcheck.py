@@ -15,6 +15,7 @@ from qc.ir.module import Module
 from qc.ir.weighted import linear
 from qc.passes.context import Context
 from qc.passes.imported.gpu import unfused_session
+from qc.passes.referee import Referee
 from qc.runtime import metadata
 from qc.runtime.conformance import planned_kernels, violations, warn_of_violations
 from qc.runtime.files import sha256, staged
@@ -30,6 +31,7 @@ from qc.runtime.timing import race
 
 COLLAPSED_SNR, LOW_SNR = 5.0, 10.0
 _TIMING_SECONDS = 0.4
+_CONFIRMING = 8
 
 
 def write_checked(
@@ -60,7 +62,13 @@ def write_checked(
             planned_kernels(program, target) if target.gpu else integer_kernels(optimized, program.integer_weights)
         )
         layers = describe_imported(module, program, optimized) if module.trained else describe_layers(module, kernels)
-        _warn(fidelity, layers, program, ctx, imported=module.trained is not None)
+        _warn(
+            _confirmed(fidelity, module, reference, judged, ctx),
+            layers,
+            program,
+            ctx,
+            imported=module.trained is not None,
+        )
         _note_half(module, ctx)
         _note_choices(module, ctx)
         speedup = None if target.gpu else _speedup(module, reference, session, ctx)
@@ -124,6 +132,15 @@ def _note_choices(module: Module, ctx: Context) -> None:
             f"fidelity is measured with the float model's results of {ops}, and on the scores that decide them: "
             "else the rows of the outputs would not match"
         )
+
+
+def _confirmed(
+    fidelity: Fidelity | None, module: Module, reference: Reference, session: Session | None, ctx: Context
+) -> Fidelity | None:
+    """What to warn by. The outputs of very few samples may hardly vary, and then any error looks like a collapse."""
+    if fidelity is None or fidelity.snr is None or fidelity.snr >= LOW_SNR or ctx.can_measure or not ctx.held:
+        return fidelity
+    return Referee(reference.judged, ctx.samples.spread(_CONFIRMING) + ctx.held).score(module, session)
 
 
 def _warn(

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qc.ir.builder import Builder, Operand, hand_over
 from qc.ir.errors import InputError, suggest
-from qc.ir.graph import Array, Names, attribute, constant, data_input, name_of, op_of, operand, rank, remove, values
+from qc.ir.graph import Array, Names, attribute, constant, data_input, name_of, op_of, operand, rank, remove
 from qc.ir.module import Module
 from qc.ir.shapes import infer_shapes
 from qc.ir.trained import BIPOLAR, CHANNELS_LAST_DOMAINS, HALF_EVEN, QONNX_QUANTIZERS, ROUNDINGS, Levels
@@ -25,7 +25,7 @@ def is_qonnx(graph: ir.Graph) -> bool:
 
 def editable(model: ir.Model) -> Module:
     """A module to build in, around a graph as it was read."""
-    return Module(model, names=Names([*map(name_of, values(model.graph)), *map(name_of, model.graph.all_nodes())]))
+    return Module(model, names=Names.of(model.graph))
 
 
 def prepare(model: ir.Model) -> None:

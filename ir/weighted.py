@@ -214,6 +214,15 @@ def weighted_layers(graph: ir.Graph) -> list[Weighted]:
     return [item for node in graph.all_nodes() for item in weights_of(node)]
 
 
+def parameter_counts(module: Module) -> dict[str, int]:
+    """Weights and biases of each layer that has any, in layer order."""
+    sizes: dict[str, int] = {}
+    for item in weighted_layers(module.graph):
+        layer = module.layer_of(item.node)
+        sizes[layer] = sizes.get(layer, 0) + item.parameters
+    return {name: sizes[name] for name, layer in module.layers.items() if name in sizes and not layer.scripted}
+
+
 def kind_of(item: Weighted) -> str:
     """The Hailo-style kind. As in Hailo's compiler, a dense layer over tokens counts as `conv`."""
     match item.form:

@@ -15,12 +15,10 @@ from qc.compiler.cli.options import (
     path,
     whole_number,
 )
+from qc.compiler.seeds import LARGEST_SEED
 from qc.ir.errors import InputError, count, printable
 from qc.ir.target import TARGETS
 from qc.runtime.providers import PROVIDERS
-
-_LARGEST_SEED = 2**53
-"""That of `set_seed`, which `--emit-script` writes."""
 
 
 def register(add: Callable[..., ArgumentParser]) -> None:
@@ -60,7 +58,7 @@ def register(add: Callable[..., ArgumentParser]) -> None:
     )
     parser.add_argument(
         "--seed",
-        type=whole_number(0, _LARGEST_SEED),
+        type=whole_number(0, LARGEST_SEED),
         metavar="N",
         help="for the random choices in fitting and training (default: the script's set_seed, or 0)",
     )
@@ -110,8 +108,8 @@ def register(add: Callable[..., ArgumentParser]) -> None:
 
 
 def _compile(arguments: Namespace) -> int:
-    from qc.compiler.api import Job, compile_job
     from qc.compiler.extras import Extras
+    from qc.compiler.job import Job, compile_job
     from qc.compiler.report.summary import summary
 
     paths = arguments.model, arguments.script, arguments.output, arguments.dump_ir, arguments.calib
@@ -123,7 +121,7 @@ def _compile(arguments: Namespace) -> int:
 
 
 def _check(arguments: Namespace) -> int:
-    from qc.compiler.api import check_job
+    from qc.compiler.job import check_job
 
     status = 0
     for script in arguments.scripts:

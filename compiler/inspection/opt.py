@@ -1,6 +1,5 @@
 """Runs passes by name on an archive."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,7 +17,8 @@ from qc.ir.plan import WIDE_TYPES_OPSET, Plan
 from qc.ir.weighted import Form, weighted_layers
 from qc.passes.accuracy.correct import Correct
 from qc.passes.accuracy.equalize import Equalize
-from qc.passes.accuracy.tokens import ChooseActivations, FitZeroPoints, Smooth
+from qc.passes.accuracy.smooth import Smooth
+from qc.passes.accuracy.tokens import ChooseActivations, FitZeroPoints
 from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.calibration.weights import RoundWeights
 from qc.passes.context import Context
@@ -29,6 +29,9 @@ from qc.passes.precision.place import Place
 from qc.passes.precision.requirement import Requirement
 from qc.passes.precision.rescue import Rescue
 from qc.passes.referee import Referee
+from qc.passes.speed.deconv import SplitDeconv
+from qc.passes.speed.padding import PadChannels
+from qc.passes.speed.shuffle import FoldShuffles
 from qc.passes.speed.tune import Tune
 from qc.runtime.files import check_writable
 from qc.runtime.reporter import Reporter
@@ -39,6 +42,7 @@ _SHARE = "0..1"
 @dataclass(frozen=True)
 class Entry:
     kind: type[Pass]
+    summary: str
     options: dict[str, Sequence[str] | str] = field(default_factory=dict)
     """The words that each may be, the default first; or `_SHARE`, for a number whose default is 1."""
     needs_samples: bool = False
@@ -48,26 +52,34 @@ class Entry:
         options = [f"{key}={each if each is _SHARE else '|'.join(each)}" for key, each in self.options.items()]
         return " ".join(options + ["(needs --calib)"] * self.needs_samples)
 
-    @property
-    def summary(self) -> str:
-        return " ".join((inspect.getdoc(self.kind) or "").partition("\n\n")[0].split())
-
 
 PASSES = {
     entry.kind.name: entry
     for entry in (
-        *(Entry(kind, needs_samples=True) for kind in RESHAPING),
-        Entry(Compress, {"bits": ("4", "16"), "ratio": _SHARE}),
-        Entry(Place),
-        Entry(Calibrate, {"method": ("same", "minmax", "percentile", "entropy", "mse")}),
-        Entry(RoundWeights),
-        Entry(Equalize, {"gated": ("false", "true"), "steady": ("false", "true")}),
-        Entry(Smooth),
-        Entry(FitZeroPoints),
-        Entry(ChooseActivations),
-        Entry(Correct, needs_samples=True),
-        Entry(Rescue, needs_samples=True),
-        Entry(Tune),
+        Entry(FoldShuffles, "remove channel shuffles, by reordering weights", needs_samples=True),
+        Entry(SplitDeconv, "turn a ConvTranspose into a Conv, which has an integer kernel", needs_samples=True),
+        Entry(PadChannels, "pad depthwise layers to the channel counts that run fastest", needs_samples=True),
+        Entry(
+            Compress,
+            "give 4 or 16 bits to a share of the weights, largest layers first",
+            {"bits": ("4", "16"), "ratio": _SHARE},
+        ),
+        Entry(Place, "work out again which tensors and ops are integer"),
+        Entry(
+            Calibrate, "choose the activation ranges", {"method": ("same", "minmax", "percentile", "entropy", "mse")}
+        ),
+        Entry(RoundWeights, "round the weights that have no integers yet to the nearest"),
+        Entry(
+            Equalize,
+            "rescale channels between layers, so that quiet ones get more levels",
+            {"gated": ("false", "true"), "steady": ("false", "true")},
+        ),
+        Entry(Smooth, "move the loud channels of dense layers' inputs into their weights"),
+        Entry(FitZeroPoints, "choose the zero points of inputs that have a scale for each token"),
+        Entry(ChooseActivations, "replace per-token scales by faster static ones, where little is lost"),
+        Entry(Correct, "refit weights and biases, layer by layer, to the quantized inputs", needs_samples=True),
+        Entry(Rescue, "put the noisiest layers in float, if the SNR is poor", needs_samples=True),
+        Entry(Tune, "put in float the regions that integers slow down on this machine"),
     )
 }
 

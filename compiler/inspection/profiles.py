@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from qc.compiler.api import float_module
 from qc.compiler.frontend.load import LoadOptions
+from qc.compiler.prepare import float_module
 from qc.compiler.recipe import Recipe
 from qc.ir.errors import InputError
 from qc.passes.context import Context

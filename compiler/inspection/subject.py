@@ -9,9 +9,9 @@ from typing import Literal
 import onnx
 import onnx_ir as ir
 
-from qc.compiler.api import float_module
 from qc.compiler.frontend.load import LoadOptions
 from qc.compiler.pipeline import quantization_passes
+from qc.compiler.prepare import float_module
 from qc.compiler.recipe import Recipe
 from qc.compiler.report.paths import report_path
 from qc.compiler.report.report import LayerReport
@@ -31,6 +31,7 @@ from qc.runtime.files import read_text
 from qc.runtime.kernels import load_with_kernels
 from qc.runtime.loaded import LoadedModel
 from qc.runtime.lowering import lower
+from qc.runtime.metadata import FORMAT, TARGET
 from qc.runtime.program import Program, external_tensor
 from qc.runtime.reporter import Reporter
 from qc.runtime.session import RuntimeRefusal
@@ -88,7 +89,7 @@ def open_subject(path: Path, options: LoadOptions, reporter: Reporter) -> Subjec
         program = lower(saved.module)
         return Subject("archive", saved.module, program, program.size, saved.record)
     loaded = LoadedModel.open(path)
-    if loaded.module.model.producer_name == "qc" and "qc.format" in loaded.module.model.metadata_props:
+    if loaded.module.model.producer_name == "qc" and FORMAT in loaded.module.model.metadata_props:
         _refuse_changes(path, options, "a compiled model")
         return _compiled(loaded, reporter)
     del loaded
@@ -106,7 +107,7 @@ def _refuse_changes(path: Path, options: LoadOptions, kind: str) -> None:
 def _compiled(loaded: LoadedModel, reporter: Reporter) -> Subject:
     module, path = loaded.module, loaded.file.path
     _with_layers(module, layers_in(map(name_of, module.graph.all_nodes())))
-    module.target = TARGETS.get(module.model.metadata_props.get("qc.target", ""), module.target)
+    module.target = TARGETS.get(module.model.metadata_props.get(TARGET, ""), module.target)
     record, reported = _beside(loaded, reporter)
     for each in reported:
         if each.name in module.layers:

@@ -8,8 +8,8 @@ from qc.compiler.report.report import LayerReport
 from qc.ir.graph import is_constant, op_of
 from qc.ir.module import Module
 from qc.ir.plan import FLOAT_BITS, Activations, Precision
-from qc.ir.weighted import Form, Weighted, weights_of
-from qc.passes.precision.compress import parameter_counts
+from qc.ir.weighted import Form, Weighted, parameter_counts, weights_of
+from qc.passes.speed import tune
 from qc.runtime.lowering.blocks import BLOCK_SIZES
 
 NOT_CHOSEN = "ONNX Runtime did not choose an integer kernel"
@@ -59,7 +59,7 @@ def _why_float(module: Module) -> str:
 
 
 def _speed_cost(item: Weighted, precision: Precision, kernel: str | None, gpu: bool) -> str | None:
-    if not item.has_kernel or precision.source == "default":
+    if not item.has_kernel or precision.source in ("default", tune.SOURCE):
         return None
     if 16 in (precision.input_bits, precision.weight_bits):
         return "16 bits compute in float, with conversions on top"

@@ -15,7 +15,7 @@ SLOWER = 0.9
 
 def summary(report: Report, extras: Sequence[Path] = ()) -> str:
     rows = [f"  {label:<10}{text}" for label, text in _rows(report)]
-    *first, last = report.output, report_path(Path(report.output)).name, *map(str, extras)
+    *first, last = report.output, *map(str, (report_path(Path(report.output)), *extras))
     return printable("\n".join([f"Wrote {', '.join(first)} and {last}", *rows]))
 
 

@@ -6,16 +6,15 @@ from pathlib import Path
 
 from qc.compiler.recipe import Recipe
 from qc.compiler.script.command import Call, Command, Parameter, Status
-from qc.compiler.script.parse import MAX_BYTES, Argument, Source, Statement, parse
+from qc.compiler.script.parse import Argument, Source, Statement, parse
 from qc.compiler.script.table import COMMANDS
 from qc.ir.errors import InputError, Span, abridge, suggest
 from qc.ir.selector import Pattern, Selector
-from qc.runtime.files import read_text
 from qc.runtime.reporter import Reporter
 
 
 def read_script(path: Path, reporter: Reporter, *, has_model: bool) -> Recipe:
-    return bind(Source(read_text(path, "script", MAX_BYTES), str(path)), path.parent, reporter, has_model=has_model)
+    return bind(Source.read(path), path.parent, reporter, has_model=has_model)
 
 
 def bind(source: Source, folder: Path, reporter: Reporter, *, has_model: bool) -> Recipe:

@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from qc.compiler.script.command import Call
-from qc.compiler.script.parse import MAX_BYTES, Source, parse
+from qc.compiler.script.parse import Source, parse
 from qc.compiler.script.table import COMMANDS
 from qc.compiler.script.values import PATH
-from qc.runtime.files import read_text
 from qc.runtime.reporter import Reporter
 
 
 def named_files(script: Path) -> Iterator[tuple[Path, bool]]:
     """Each path, and whether it is relative to the script. A string without a keyword counts if it could be one."""
-    source = Source(read_text(script, "script", MAX_BYTES), str(script))
+    source = Source.read(script)
     for statement in parse(source):
         commands = [command for command in COMMANDS.values() if command.name == statement.callee]
         keywords = {each.name for command in commands for each in command.parameters if each.type is PATH}

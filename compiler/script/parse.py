@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Literal
 
 from lark import Lark, Token, Transformer
 from lark.exceptions import UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
 from qc.ir.errors import InputError, Span
+from qc.runtime.files import read_text
 
 MAX_BYTES = 4 << 20
 MAX_NESTING = 32
@@ -43,6 +45,10 @@ class Source:
 
     def __init__(self, text: str, file: str) -> None:
         self.text, self.file, self._lines = text, file, text.split("\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "Source":
+        return cls(read_text(path, "script", MAX_BYTES), str(path))
 
     def at(self, line: int, column: int, length: int = 1) -> Span:
         return Span(self.file, line, column, length, self._lines[line - 1])

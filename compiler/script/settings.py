@@ -5,6 +5,7 @@ from dataclasses import replace
 from qc.compiler.recipe import Recipe
 from qc.compiler.script.command import Call, Command, Parameter, skipped
 from qc.compiler.script.values import COUNT, INTERVAL, LAYERS, NUMBER, PATH, SHARE, choice, number
+from qc.compiler.seeds import LARGEST_SEED
 from qc.ir.demands import Demand
 from qc.ir.plan import FLOAT_BITS, Activations
 from qc.ir.target import TARGETS
@@ -215,7 +216,9 @@ COMMANDS = (
         "set_seed",
         doc="Seeds the random choices in fitting and training. `--seed` overrides it.",
         parameters=(
-            Parameter("seed", number(0, 2**53, whole=True), "Without this command, the seed is 0.", required=True),
+            Parameter(
+                "seed", number(0, LARGEST_SEED, whole=True), "Without this command, the seed is 0.", required=True
+            ),
         ),
         handler=_set_seed,
     ),

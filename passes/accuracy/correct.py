@@ -21,7 +21,7 @@ from qc.passes.calibration.grid import Grid
 from qc.passes.context import Context
 from qc.passes.manager import Pass
 from qc.runtime.lowering import is_coded
-from qc.runtime.lowering.layers import SMALLEST_ROW_SCALE, SYMMETRIC_ZERO_POINT
+from qc.runtime.lowering.layers import SYMMETRIC_ZERO_POINT, row_scales
 from qc.runtime.session import RuntimeRefusal
 
 _ROWS, _DEPTHWISE_ROWS = 12288, 3072
@@ -168,8 +168,7 @@ def _as_seen(module: Module, item: Weighted) -> Callable[[Array, Array], Array]:
     zero = module.plan.token_zero_points.get(name, SYMMETRIC_ZERO_POINT)
 
     def per_token(whole: Array, part: Array) -> Array:
-        scale = np.maximum(part.max(axis=-1, keepdims=True) / (255 - zero), part.min(axis=-1, keepdims=True) / -zero)
-        scale = np.maximum(scale, SMALLEST_ROW_SCALE)
+        scale = row_scales(part, zero)[..., None]
         return np.asarray(np.rint(part / scale) * scale)
 
     def per_tensor(whole: Array, part: Array) -> Array:

@@ -6,7 +6,7 @@ from functools import partial
 
 from qc.ir.graph import Array
 from qc.ir.module import Module
-from qc.ir.selector import Pattern, Selector
+from qc.ir.selector import Selector
 from qc.ir.weighted import weights_of
 from qc.passes.analysis.findings import Suggestion
 from qc.passes.calibration.calibrate import ClipRule
@@ -33,9 +33,9 @@ def worst_clipped(source: Module, clipping: Sequence[ClipRule], samples: Samples
     rules = {layer: rule for rule in clipping for layer in rule.layers.resolve(source)}
     nodes, variants, losses = source.nodes_by_layer(), {}, {}
     for layer, rule in rules.items():
-        if rule.mode in ("manual", "percentile") and any(map(weights_of, nodes[layer])):
+        if rule.cuts and any(map(weights_of, nodes[layer])):
             variant = variants[layer] = source.clone()
-            only = replace(rule, layers=Selector((Pattern("name", layer),)))
+            only = replace(rule, layers=Selector.of(layer))
             apply([AssignPrecision(), ClipWeights((only,))], variant, Context())
             variant.plan.precision.clear()
             before, after = _weight(source, layer), _weight(variant, layer)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qc.ir.graph import consumers, is_constant, name_of
 from qc.ir.module import Module
 from qc.ir.plan import FLOAT, FLOAT_BITS, Activations, Precision, Range
-from qc.ir.selector import Pattern, Selector
+from qc.ir.selector import Selector
 from qc.ir.weighted import Form, weights_of
 from qc.passes.accuracy.equalize import Equalize
 from qc.passes.analysis.blame import range_of
@@ -70,7 +70,7 @@ class Mender:
         module, calibrate = self._module.clone(), self._calibrate
         module.plan.ranges.update(remedy.ranges)
         if remedy.unclips:
-            rule = ClipRule(Selector((Pattern("name", remedy.layers[0]),)), "disabled")
+            rule = ClipRule(Selector.of(remedy.layers[0]), "disabled")
             calibrate = replace(calibrate, clipping=(*calibrate.clipping, rule))
         if remedy.equalizes:
             apply([Equalize(frozenset(remedy.layers))], module, self._ctx)

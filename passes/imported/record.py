@@ -10,9 +10,8 @@ from qc.ir.graph import data_input, op_of
 from qc.ir.module import Module
 from qc.ir.ops import moves
 from qc.ir.trained import KeptLayer, LearnedWeight, Quantizer
-from qc.ir.weighted import Form, Weighted, weights_of
+from qc.ir.weighted import Form, Weighted, parameter_counts, weights_of
 from qc.passes.imported.weights import Unfit, weight_name
-from qc.passes.precision.compress import parameter_counts
 
 Choices: TypeAlias = Mapping[str, str]
 """Layers that must compute in float, each with the script line that says so."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from qc.ir.module import Fact, Module
 from qc.ir.plan import FLOAT_BITS
-from qc.ir.weighted import weighted_layers
+from qc.ir.weighted import parameter_counts
 from qc.passes.context import Context
 from qc.passes.manager import Pass
 
@@ -60,12 +60,3 @@ class Compress(Pass):
         )
         if held < self.ratio * total:
             ctx.reporter.warn(f"{source} cannot reach {self.ratio:g}: the other layers have their precision set")
-
-
-def parameter_counts(module: Module) -> dict[str, int]:
-    """Weights and biases of each layer that has any, in layer order."""
-    sizes: dict[str, int] = {}
-    for item in weighted_layers(module.graph):
-        layer = module.layer_of(item.node)
-        sizes[layer] = sizes.get(layer, 0) + item.parameters
-    return {name: sizes[name] for name, layer in module.layers.items() if name in sizes and not layer.scripted}

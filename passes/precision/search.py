@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from qc.ir.errors import RequirementError, abridge
 from qc.ir.module import Fact, Module
 from qc.ir.plan import WIDE_TYPES_OPSET
+from qc.ir.weighted import parameter_counts
 from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.context import Context
 from qc.passes.manager import Pass, apply
-from qc.passes.precision.compress import parameter_counts
 from qc.passes.precision.forecast import Forecast
 from qc.passes.precision.options import Option, choose, list_options
 from qc.passes.precision.requirement import Requirement

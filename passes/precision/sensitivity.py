@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from qc.ir.graph import name_of
 from qc.ir.module import Fact, Module
 from qc.ir.plan import FLOAT, FLOAT_BITS, Activations, Placement, Precision
-from qc.ir.weighted import Weighted, weighted_layers
+from qc.ir.weighted import Weighted, parameter_counts, weighted_layers
 from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.calibration.weights import RoundWeights
 from qc.passes.context import Context, Harm
 from qc.passes.manager import Pass, apply
-from qc.passes.precision.compress import Compress, parameter_counts
+from qc.passes.precision.compress import Compress
 from qc.passes.precision.place import Place
 
 _FIRST_STRETCHES = 4

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qc.ir.graph import name_of, sole_consumer
+from qc.ir.graph import Array, name_of, sole_consumer
 from qc.ir.module import Module
 from qc.ir.ops import clamp_bounds
 from qc.ir.plan import Activations, Encoding, QuantizedWeight
@@ -125,6 +125,12 @@ def _per_tensor(tensors: Tensors, value: ir.Value) -> tuple[str, str, str]:
     node = onnx.helper.make_node("DynamicQuantizeLinear", [tensors.real(value)], [codes, scale, zero_point])
     emit.add(node, primary=False)
     return codes, scale, zero_point
+
+
+def row_scales(rows: Array, zero_point: Array | int) -> Array:
+    """What `_per_token` computes for each row along the last axis."""
+    scales = np.maximum(rows.max(axis=-1) / (255 - zero_point), rows.min(axis=-1) / -zero_point)
+    return np.asarray(np.maximum(scales, SMALLEST_ROW_SCALE))
 
 
 def _per_token(tensors: Tensors, value: ir.Value) -> tuple[str, str, str]:

@@ -110,3 +110,12 @@ def test_ten_times_the_samples_take_the_same_memory(lab, save):
         finally:
             tracemalloc.stop()
     assert peaks[2] - peaks[1] < samples.nbytes / 10
+
+
+def test_one_flat_held_back_sample_is_no_collapse(lab):
+    model = parse("g (float[N,16] x) => (float[N,8] y) { y = Gemm(x, w, b) }", w=(16, 8), b=np.zeros(8, np.float32))
+    samples = normal(10, 16)
+    samples[5] *= 1e-3
+    report = lab.compile(model, samples)
+    assert report.held_back_samples == 1 and report.fidelity.snr < 5
+    assert not report.warnings

@@ -10,7 +10,7 @@ from qc.ir.weighted import weighted_layers
 from qc.passes.accuracy.equalize import Equalize
 from qc.passes.accuracy.patches import Patches
 from qc.passes.accuracy.polish import polish
-from qc.passes.accuracy.tokens import Smooth
+from qc.passes.accuracy.smooth import Smooth
 from qc.passes.canonicalize.naming import NameLayers
 from qc.passes.context import Context
 from qc.passes.manager import run_passes
