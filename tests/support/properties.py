@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from generated import generate
 from generated.walk import all_nodes, rename_reads
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from graphs import LEVEL_0, PLAIN, Lab, session, snr, to_proto
 from qc.compiler import InputError
@@ -30,11 +30,13 @@ FAITHFUL, MARGIN = 28.0, 10.0
 """dB. A result below the first must be within the second of `rounded`, as some graphs blow up any error."""
 _MODE = "quantization_param({{*}}, precision_mode={})\n"
 _EQUALIZE = "pre_quantization_optimization(equalization, policy=enabled)\n"
+_STATIC = "quantization_param({*}, activations=static)\n"
 SETTINGS = [
     ("cpu", LEVEL_0),
     ("cpu", LEVEL_0 + _EQUALIZE),
     ("cpu", ""),
     ("cpu", ""),
+    ("cpu", _STATIC),
     ("cpu", PLAIN),
     ("cpu", None),
     ("cpu", PLAIN + _MODE.format("a16_w16")),
@@ -42,18 +44,14 @@ SETTINGS = [
     ("cuda", LEVEL_0),
     ("cuda", ""),
     ("cuda", None),
+    ("cuda", LEVEL_0 + _STATIC),
+    ("cuda", LEVEL_0 + _MODE.format("a8_w4")),
+    ("tensorrt", None),
+    ("tensorrt", LEVEL_0 + _STATIC),
     ("tensorrt", ""),
     ("tensorrt", LEVEL_0),
 ]
 """A target and a script. None stands for a compile without samples."""
-
-
-def for_model(model, feeds):
-    """The feeds in the types that the model takes."""
-    types = {
-        value.name: helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type) for value in model.graph.input
-    }
-    return [{name: data.astype(types[name]) for name, data in feed.items()} for feed in feeds]
 
 
 def outputs(model, feeds, optimize=False):
@@ -153,7 +151,7 @@ def _samples(case, feeds):
 
 def check(seed, lab):
     case, (target, script) = generate(seed), random.Random(-seed).choice(SETTINGS)
-    model, feeds, want = case.model, for_model(case.model, case.feeds), outputs(case.plain, case.feeds)
+    model, feeds, want = case.model, case.model_feeds, outputs(case.plain, case.feeds)
     _check_canonical(lab, case, feeds, want)
     if lower := range(LOWEST, model.opset_import[0].version):
         _check_lower_opset(lab, case, feeds, want, random.Random(seed).choice(lower))

@@ -26,12 +26,23 @@ class Case:
     by_rows: bool
     """Whether every input counts samples on its first axis."""
 
+    @property
+    def model_feeds(self):
+        """The feeds in the types that `model` takes."""
+        types = {value.name: value.type.tensor_type.elem_type for value in self.model.graph.input}
+        return [
+            {name: data.astype(onnx.helper.tensor_dtype_to_np_dtype(types[name])) for name, data in feed.items()}
+            for feed in self.feeds
+        ]
+
 
 def generate(seed):
-    """A model that ONNX Runtime loads. A few break its own rewrites or shape inference, and are drawn again."""
+    """A model that ONNX Runtime runs. A few break its own rewrites or shape inference, and are drawn again."""
     try:
         case = _draw(Draft(seed, STEPS))
-        session(case.model)
+        loaded = session(case.model)
+        for feed in case.model_feeds[:2]:  # They take different branches.
+            loaded.run(None, feed)
     except (Unfit, Fail, InvalidArgument):
         return generate(seed + 2**32)
     return case

@@ -8,19 +8,18 @@ from generated.layers import dense
 from generated.moves import filled, size, sizes, sliced
 
 
-def _embed(g, count, width):
-    words = g.pick(2, 16, 40)
+def _embed(g, words, count, width):
     ids = g.input(g.numbers.integers(0, words, (ROWS, count)).astype(g.pick(np.int64, np.int64, np.int32)), [1])
     ids = g.aside("Cast", ids, to=TensorProto.INT64) if g.chance(0.2) else ids
     return g.op("Gather", g.weight(words, width, fan_in=1), ids, axis=g.pick(None, 0))
 
 
 def sentence(g):
-    return _embed(g, g.pick(1, 4, 5, 8), g.pick(8, 16, 16, 24, 32))
+    return _embed(g, g.pick(16, 40), g.pick(1, 4, 5, 8), g.pick(8, 16, 16, 24, 32))
 
 
 def embedding(g, x):
-    return g.op("Add", x, _embed(g, *g.shape(x, 3)[1:]))
+    return g.op("Add", x, _embed(g, g.pick(2, 16), *g.shape(x, 3)[1:]))
 
 
 def tied_head(g, x):
