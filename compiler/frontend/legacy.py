@@ -26,6 +26,8 @@ def before_conversion(model: ir.Model) -> None:
             remove(node)
         elif op_of(node) == "Pad" and attribute(node, "mode", "constant") != "constant":
             node.attributes.pop("value", None)
+        elif op_of(node) == "MeanVarianceNormalization" and module.opset >= 9 and "axes" not in node.attributes:
+            node.attributes.add(ir.AttrInt64s("axes", [0, 2, 3]))  # ONNX's check does not see the default.
         elif op_of(node) == "Resize":
             _respell_half_pixels(node)
         elif op_of(node) in _REPLACED and any(reader.graph is not node.graph for reader in node.successors()):

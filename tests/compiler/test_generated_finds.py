@@ -24,6 +24,7 @@ PICTURES = normal(16, 3, 5, 6)
         (8, "y = Crop <border = [1,2,0,1]> (x)", ["Slice"]),
         (8, "y = Crop <border = [1,2,0,0], scale = [2,3]> (x)", ["Slice"]),
         (9, "y = DynamicSlice(x, one, three, three)", ["Slice"]),
+        (9, "y = MeanVarianceNormalization(x)", ["MeanVarianceNormalization"]),
         (10, "y = Resize(x, larger)", ["Resize"]),
         (10, "y = Resize(x, smaller)", ["Resize"]),
         (10, "y = Resize(x, both)", ["Resize", "Resize"]),
