@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 from generated import generate
 from generated.walk import all_nodes, rename_reads
 from onnx import numpy_helper
@@ -54,8 +55,18 @@ SETTINGS = [
 """A target and a script. None stands for a compile without samples."""
 
 
-def outputs(model, feeds, optimize=False):
-    loaded = session(model, optimize)
+def _fused_session(path, target):
+    """The CPU provider rounds the input of a float MatMul whose weight comes from a DQ. TensorRT is not asked to."""
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    if target == "tensorrt":
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def outputs(model, feeds):
+    """Of a session, or of a model with the runtime's rewrites off."""
+    loaded = model if isinstance(model, ort.InferenceSession) else session(model, optimize=False)
     return [np.concatenate(each) for each in zip(*(loaded.run(None, feed) for feed in feeds), strict=True)]
 
 
@@ -158,7 +169,7 @@ def check(seed, lab):
     with mock.patch("qc.compiler.selfcheck._TIMING_SECONDS", 0), warnings.catch_warnings(action="error"):
         report = lab.compile(model, None if script is None else _samples(case, feeds), script or "", target=target)
     assert ends(onnx.load(report.output)) == ends(model), "inputs or outputs have other names or types"
-    fused, unfused = (outputs(report.output, feeds, optimize) for optimize in (True, False))
+    fused, unfused = outputs(_fused_session(report.output, target), feeds), outputs(report.output, feeds)
     fidelity, agreement = worst(want, unfused), worst(unfused, fused)
     # A code that is rounded the other way spreads as any other error of quantization does.
     assert np.isnan(fidelity) or agreement > min(fidelity, 40) - 3, (
