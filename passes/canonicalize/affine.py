@@ -116,7 +116,7 @@ def _fold_forward(module: Module, first: ir.Node) -> None:
     if not scale.all() or np.abs(scale).max() > _MAX_SPREAD * np.abs(scale).min():
         return
     absorb_shift = not _meets_border(result, [item for item, _ in readers]) and np.abs(shift).max() <= _MAX_SPREAD
-    if np.all(scale == 1) and not absorb_shift:
+    if not absorb_shift and (np.all(scale == 1) or _magnifies(scale, shift)):
         return
     for item, labels in readers:
         if absorb_shift and shift.any():
@@ -133,6 +133,11 @@ def _fold_forward(module: Module, first: ir.Node) -> None:
     result.replace_all_uses_with(source)
     for node in reversed(chain):
         remove(node)
+
+
+def _magnifies(scale: Array, shift: Array) -> bool:
+    """Whether the shift that stays in front grows large beside the weights' step, which the largest scale sets."""
+    return bool(np.abs(shift / scale).max() * np.abs(scale).max() > max(_MAX_SPREAD, 2 * np.abs(shift).max()))
 
 
 def _meets_border(value: ir.Value, readers: list[Weighted]) -> bool:

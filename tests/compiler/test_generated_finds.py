@@ -158,3 +158,13 @@ def test_a_shift_folds_through_moves_unless_they_pad(tail, expected):
     module = apply(model, *CANONICALIZE)
     assert op_types(module) == expected
     assert_same_outputs(model, module, PICTURES)
+
+
+@pytest.mark.parametrize(("shift", "expected"), [(0.5, "Add"), (2.0, "BatchNormalization")])
+def test_a_small_scale_does_not_fold_if_that_leaves_a_large_shift(shift, expected):
+    text = f"{IMAGE} {{ n = BatchNormalization(x, g, b, m, v) y = Conv <pads = [1,1,1,1]> (n, w) }}"
+    norm = {"g": [0.4, 1, 2], "b": [shift, 0, 0], "m": [0, 0, 0], "v": [1, 1, 1]}
+    model = parse(text, w=(4, 3, 3, 3), **{name: np.float32(each) for name, each in norm.items()})
+    module = apply(model, *CANONICALIZE)
+    assert op_types(module) == [expected, "Conv"]
+    assert_same_outputs(model, module, PICTURES)
