@@ -19,6 +19,7 @@ from qc.runtime.lowering.activations import SPELLED
 from qc.runtime.lowering.emitter import Emitter
 from qc.runtime.lowering.layers import lower_integer
 from qc.runtime.lowering.stem import lower_stem
+from qc.runtime.lowering.tables import table_rows
 from qc.runtime.lowering.tensors import Tensors
 from qc.runtime.program import Program
 
@@ -72,7 +73,7 @@ class Walk:
         item, weight = planned[0]
         if item.form is Form.TABLE:
             indices = self.tensors.real(data_input(node, 1))
-            self.tensors.define(item.output, weights.table_rows(self.emit, self.module, item, weight, indices))
+            self.tensors.define(item.output, table_rows(self.emit, self.module, item, weight, indices))
             return
         if add := item.bias_add:
             self._absorbed.add(add)

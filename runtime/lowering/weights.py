@@ -6,9 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from qc.ir.graph import Array
-from qc.ir.module import Module
-from qc.ir.plan import Activations, QuantizedWeight
-from qc.ir.weighted import Form, Weighted, weighted_layers
+from qc.ir.plan import QuantizedWeight
+from qc.ir.weighted import Weighted
 from qc.runtime.lowering.emitter import Emitter
 
 UNSIGNED_ZERO = 128
@@ -54,27 +53,3 @@ def as_float(emit: Emitter, item: Weighted, weight: QuantizedWeight) -> str:
     """Cast and Mul fold at load. A DequantizeLinear would run on every inference."""
     trailing = (1,) * (len(item.shape) - 1 - item.axis)
     return emit.op("Mul", in_place(emit, item, weight, np.float32), weight.scale.reshape(-1, *trailing))
-
-
-def table_rows(emit: Emitter, module: Module, item: Weighted, weight: QuantizedWeight, indices: str) -> str:
-    """Only the rows that are looked up become floats, so the table stays small in memory too."""
-    weight, turned = _tied(module, item, weight)
-    dtype = np.int32 if weight.multipliers is not None else np.int16 if weight.bits == 16 else np.int8
-    table = integers(emit, weight, weight.codes.shape, (1, 0) if turned else (0, 1), dtype)
-    rows = emit.cast(emit.op("Gather", emit.op("Transpose", table) if turned else table, indices), np.float32)
-    return emit.op("Mul", rows, emit.op("Gather", emit.constant(weight.scale[:, None], "scale"), indices))
-
-
-def _tied(module: Module, table: Weighted, own: QuantizedWeight) -> tuple[QuantizedWeight, bool]:
-    """The codes of a dense layer that has the table for its weight, and whether it stores them transposed.
-
-    Tied embeddings are the largest weight of a small language model, so they are stored once. Else the table's own.
-    """
-    for key, weight in module.plan.weights.items():
-        if key == table.key or (weight.codes.shape, weight.bits) != (own.codes.shape, own.bits):
-            continue
-        item = next((each for each in weighted_layers(module.graph) if each.key == key), None)
-        if item and item.form in (Form.GEMM, Form.MATMUL) and np.array_equal(item.matrix(), table.weight):
-            precision = module.precision_of(item.node)
-            return weight, item.axis == 1 or (precision.integer and precision.activations is not Activations.STATIC)
-    return own, False

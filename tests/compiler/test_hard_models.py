@@ -99,6 +99,31 @@ def test_tied_embeddings_are_stored_once(lab, head, shape, script):
     assert snr(run(model, ids[40:]), run(report.output, ids[40:])) > (12 if script else 28)
 
 
+def test_smoothing_the_head_keeps_the_tie(lab):
+    gain = np.where(np.arange(64) % 16, 1, 40).astype(np.float32)
+    model = parse(
+        "g (int64[N,6] ids) => (float[N,6,64] e, float[N,6,2000] y)"
+        "{ e = Gather(table, ids) h = LayerNormalization(e, gain) t = Transpose(table) y = MatMul(h, t) }",
+        table=normal(2000, 64) / np.sqrt(gain),
+        gain=gain,
+    )
+    ids = np.random.default_rng(0).integers(0, 2000, (48, 6))
+    report = lab.compile(
+        model, ids[:40], "pre_quantization_optimization(matmul_equalization, layers={conv1}, policy=enabled)"
+    )
+    assert [step.snr_after != step.snr_before for step in report.decisions if step.step == "smooth"] == [True]
+    assert sum(np.prod(tensor.dims) == 2000 * 64 for tensor in onnx.load(report.output).graph.initializer) == 1
+    assert snr(run(model, ids[40:]), run(report.output, ids[40:])) > 28
+
+
+def test_a_head_that_differs_in_one_row_is_not_tied(lab):
+    head = normal(2000, 64)
+    head[1001] *= -1
+    text = "g (int64[N,1] ids) => (float[N,1,64] e, float[N,1,2000] y) { e = Gather(table, ids) y = MatMul(e, head) }"
+    model, ids = parse(text, table=normal(2000, 64), head=head.T.copy()), np.array([[1001]])
+    assert snr(run(model, ids), run(lab.compile(model).output, ids)) > 35
+
+
 def test_a_table_keeps_its_own_bits_beside_a_coarser_head(lab):
     model = parse(
         "g (int64[N,6] ids) => (float[N,6,64] e, float[N,6,200] y)"
