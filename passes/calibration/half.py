@@ -6,7 +6,7 @@ import onnx_ir as ir
 from qc.ir.graph import Array, ancestors, constant, is_constant, name_of, op_of
 from qc.ir.module import Module
 from qc.ir.ops import moves
-from qc.ir.weighted import linear
+from qc.ir.weighted import linear, weights_of
 from qc.passes.calibration.observe import gather_statistics
 from qc.passes.context import Context
 from qc.runtime.lowering.gpu import real_inputs
@@ -32,7 +32,7 @@ def safe_in_half(module: Module, ctx: Context) -> frozenset[str]:
     able = [
         node
         for node in module.graph
-        if (node in layers or (node in between and op_of(node) in module.target.half_ops))
+        if (node in layers or (node in between and op_of(node) in module.target.half_ops and not weights_of(node)))
         and _can_be_half(module, node)
     ]
     watched = {node: [] if moves(node) else [*_variables(node), *node.outputs] for node in able}

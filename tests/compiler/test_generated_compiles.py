@@ -41,3 +41,10 @@ def test_a_static_dense_layer_over_tokens_of_fixed_shape_loads_at_opset_21(lab):
     model = parse("g (float[4,5,8] x) => (float[4,5,6] y) { p = MatMul(x, w) y = Add(p, b) }", 21, w=(8, 6), b=(6,))
     script, samples = LEVEL_0 + "quantization_param(conv1, activations=static)", normal(16, 5, 8)
     assert lab.snr(model, samples, samples[:4], script, target="tensorrt") > 30
+
+
+def test_an_integer_layer_between_float16_ones_keeps_its_types(lab):
+    text = f"{IMAGE} {{ c = Conv(x, w) p = MatMul(c, m) a = Add(p, b) y = Conv(a, v) }}"
+    model = parse(text, w=(4, 3, 1, 1), m=(6, 8), b=(8,), v=(4, 4, 1, 1))
+    script = LEVEL_0 + "quantization_param(conv2, activations=static)"
+    assert lab.snr(model, PICTURES, PICTURES, script, target="cuda") > 30
