@@ -1,5 +1,7 @@
 """Seeded random models. `draft` adds and tries nodes, five files hold steps, and `exporters` disguises the result."""
 
+import multiprocessing
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +10,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from generated import arithmetic, control, exporters, layers, moves, tokens
 from generated.draft import BATCH, ROWS, Draft, Unfit
+from generated.walk import bodies
 from graphs import session
 
 STEPS = {**layers.STEPS, **arithmetic.STEPS, **moves.STEPS, **tokens.STEPS, **control.STEPS}
@@ -38,14 +41,36 @@ class Case:
 
 def generate(seed):
     """A model that ONNX Runtime runs. A few break its own rewrites or shape inference, and are drawn again."""
+    g = Draft(seed, STEPS)
     try:
-        case = _draw(Draft(seed, STEPS))
-        loaded = session(case.model)
-        for feed in case.model_feeds[:2]:  # They take different branches.
-            loaded.run(None, feed)
+        case = _draw(g)
+        if g.half:
+            _try_apart(case)
+        _try(case)
     except (Unfit, Fail, InvalidArgument):
         return generate(seed + 2**32)
     return case
+
+
+def _try(case):
+    loaded = session(case.model)
+    for feed in case.model_feeds[:2]:  # They take different branches.
+        loaded.run(None, feed)
+
+
+def _try_apart(case):
+    """The runtime can crash while it loads a float16 model with a body."""
+    if any(map(bodies, case.plain.graph.node)):
+        child = multiprocessing.Process(target=_load, args=[case.model])
+        child.start()
+        child.join()
+        if child.exitcode:
+            raise Unfit
+
+
+def _load(model):
+    with suppress(Fail, InvalidArgument):
+        session(model)
 
 
 def _draw(g):
