@@ -19,6 +19,7 @@ from qc.passes.canonicalize.flattened import UnflattenTokens
 from qc.passes.canonicalize.naming import NameLayers
 from qc.passes.canonicalize.pad import FoldPad
 from qc.passes.canonicalize.patterns import FusePatterns
+from qc.passes.canonicalize.pooling import PoolMeans
 from qc.passes.canonicalize.simplify import Simplify
 from qc.passes.choices import FindChoices
 from qc.passes.context import Context
@@ -51,6 +52,7 @@ CANONICALIZE: tuple[Pass, ...] = (
     FusePatterns(),
     FoldPad(),
     UnflattenTokens(),
+    PoolMeans(),
     FoldAffine(),
 )
 

@@ -205,3 +205,17 @@ def test_polishing_lowers_the_error_within_the_bounds():
     assert (after <= before * 1.001).all()
     assert after.sum() < 0.8 * before.sum()
     assert np.array_equal(codes, np.rint(codes).clip(-8, 7))
+
+
+def test_a_few_huge_tokens_do_not_set_the_bias_of_all(lab):
+    model = parse(
+        "g (float[N,T,32] x) => (float[N,T,32] y) { a = MatMul(x, v) r = Relu(a) p = MatMul(r, w) y = Add(p, b) }",
+        v=(32, 32),
+        w=(32, 32),
+        b=(32,),
+    )
+    tokens = normal(48, 20, 32)
+    tokens[:, 0] = 1000 * normal(32, seed=3)
+    script = LEVEL_0 + "post_quantization_optimization(bias_correction, policy=enabled)"
+    got = run(lab.compile(model, tokens[:40], script).output, tokens[40:])
+    assert snr(run(model, tokens[40:])[:, 1:], got[:, 1:]) > 28

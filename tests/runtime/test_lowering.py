@@ -221,3 +221,10 @@ def test_a_last_dense_layer_is_integer_before_a_relu_and_float_ops(lab):
         "g (float[N,16] x) => (float[N,8] y) { a = Gemm(x, w, b) r = Relu(a) y = Sqrt(r) }", w=(16, 8), b=(8,)
     )
     assert lab.compile(model, normal(16, 16), PLAIN).layers[0].integer
+
+
+def test_weights_of_a_float_layer_are_unpacked_at_load(lab):
+    model = parse("g (float[N,8,4,4] x) => (float[N,8,4,4] y) { y = Conv(x, w) }", w=(8, 8, 1, 1))
+    report = lab.compile(model)
+    assert onnx.TensorProto.INT8 in [tensor.data_type for tensor in onnx.load(report.output).graph.initializer]
+    assert not {"Cast", "Mul", "DequantizeLinear"} & set(kernels(report.output))
