@@ -85,7 +85,7 @@ def test_a_full_disk_is_the_machines_fault_and_leaves_nothing(capsys, monkeypatc
         "-o calib.npy",
         "--html new/../calib.npy",
         "--emit-script model.onnx",
-        "--save-ir model.onnx",
+        "--save-ir calib.npy",
     ],
 )
 def test_no_spelling_of_an_output_destroys_an_input(capsys, option):

@@ -36,4 +36,4 @@ def test_squeeze_and_excite_with_a_mean_stays_in_integers(lab):
         **dict.fromkeys("uvw", (16, 16, 1, 1)),
     )
     ran = kernels(lab.compile(model, normal(32, 16, 6, 6), LEVEL_0).output)
-    assert "QLinearGlobalAveragePool" in ran and "DequantizeLinear" not in ran
+    assert "QLinearGlobalAveragePool" in ran and "ReduceMean" not in ran
