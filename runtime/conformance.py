@@ -68,7 +68,8 @@ class _Graph:
         on_host = {"", *self.arrays, *self.initializers} if self.target.folds_constants else set()
         for node in self.nodes:
             quantizes = node.op_type in (_Q, _DQ)
-            if node.op_type in ("Shape", "Size") or (node.input and not quantizes and on_host.issuperset(node.input)):
+            folds = not quantizes and not any(each.HasField("g") for each in node.attribute)
+            if node.op_type in ("Shape", "Size") or (node.input and folds and on_host.issuperset(node.input)):
                 on_host.update(node.output)
             elif missing := self._missing_kernel(node):
                 yield missing

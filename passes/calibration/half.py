@@ -58,9 +58,17 @@ def _can_be_half(module: Module, node: ir.Node) -> bool:
         return False
     if module.precision_of(node).weight_bits > 8 or (op_of(node) == "Div" and not is_constant(node.inputs[1])):
         return False
-    if item := linear(node):
+    item = linear(node)
+    if any(map(_starts_layer_norm, [item.output] if item else node.outputs)):
+        return False
+    if item:
         return _fits(item.weight, _LEAST_PEAK) and (item.bias is None or _fits(item.bias, 0))
     return all(_fits(array, _SMALLEST) for array in map(constant, real_inputs(node)) if array is not None)
+
+
+def _starts_layer_norm(value: ir.Value) -> bool:
+    """ONNX Runtime fuses a spelled-out one with the Cast before it, and then refuses the mix of types."""
+    return {"ReduceMean", "Sub"} <= set(map(op_of, value.consumers()))
 
 
 def _holds(module: Module, value: ir.Value) -> bool:

@@ -48,3 +48,33 @@ def test_an_integer_layer_between_float16_ones_keeps_its_types(lab):
     model = parse(text, w=(4, 3, 1, 1), m=(6, 8), b=(8,), v=(4, 4, 1, 1))
     script = LEVEL_0 + "quantization_param(conv2, activations=static)"
     assert lab.snr(model, PICTURES, PICTURES, script, target="cuda") > 30
+
+
+def test_a_float16_layer_before_a_layer_norm_that_stays_spelled_out_loads(lab):
+    model = parse(
+        f"""{IMAGE} <float two = {{2}}, float eps = {{0.1}}, bool no = {{0}}> {{
+            c = Conv(x, w)  mean = ReduceMean <axes = [-1]> (c)  centered = Sub(c, mean)
+            squared = Pow(centered, two)  variance = ReduceMean <axes = [-1]> (squared)
+            safe = Add(variance, eps)  root = Sqrt(safe)  unit = Div(centered, root)
+            scaled = Mul(unit, gamma)  n = Add(scaled, beta)
+            y = If(no) <then_branch = a () => (float[N,4,5,6] t) {{ t = Neg(unit) }},
+                        else_branch = b () => (float[N,4,5,6] e) {{ e = Abs(n) }}>
+        }}""",
+        w=(4, 3, 1, 1),
+        gamma=(6,),
+        beta=(6,),
+    )
+    assert lab.snr(model, PICTURES, PICTURES, LEVEL_0, target="cuda") > 30
+
+
+def test_what_follows_a_branch_on_a_shape_is_checked_against_the_target(lab):
+    text = f"""{IMAGE} <int64 zero = {{0}}> {{
+        size = Size(x)  some = Greater(size, zero)
+        i = If(some) <then_branch = a () => (float[N,3,5,6] t) {{ t = Neg(x) }},
+                      else_branch = b () => (float[N,3,5,6] e) {{ e = Abs(x) }}>
+        p = MatMul(i, w)  y = Celu(p)
+    }}"""
+    report = lab.compile(
+        parse(text, w=(6, 8)), PICTURES, "quantization_param(conv1, activations=static)", target="cuda"
+    )
+    assert any("Celu" in warning for warning in report.warnings)
