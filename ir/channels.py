@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from qc.ir.graph import Array, attribute, constant, data_input, dims, op_of, operand, rank, scalar
-from qc.ir.ops import clamp_bounds, spec
+from qc.ir.graph import Array, attribute, constant, data_input, dims, op_of, operand, rank
+from qc.ir.ops import clamp_bounds, pads_with_zero, spec
 
 
 def channel_count(value: ir.Value) -> int | None:
@@ -58,7 +58,7 @@ def carriers(node: ir.Node) -> list[ir.Value]:
 def _spatial_only(node: ir.Node, dimensions: int) -> bool:
     if op_of(node) == "Pad":
         pads = constant(node.inputs[1])
-        zero = operand(node, 2) is None or scalar(operand(node, 2)) == 0
+        zero = pads_with_zero(node)
         return zero and pads is not None and len(pads) == 2 * dimensions and not pads[1::dimensions].any()
     if op_of(node) in ("ReduceMean", "ReduceMax"):
         axes = attribute(node, "axes", constant(operand(node, 1)))

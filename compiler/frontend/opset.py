@@ -44,7 +44,7 @@ def convert(model: ir.Model, least: int, cap: int | None) -> ir.Model:
     """To at least `least` and at most `cap`; within those, as near to the model's own or the preferred as works."""
     if cap is not None and cap < LOWEST:
         raise InputError(
-            f"--opset {cap} is too low: per-channel scales need opset {LOWEST}", "--opset", f"use {LOWEST} or more"
+            f"{cap} is too low: per-channel scales need opset {LOWEST}", "--opset", f"use {LOWEST} or more"
         )
     current, most = model.graph.opset_imports[""], min(cap or newest_opset(), newest_opset())
     failure = ""

@@ -8,7 +8,6 @@ import onnx
 import onnx_ir as ir
 
 from qc.ir.builder import Builder
-from qc.ir.errors import InputError
 from qc.ir.graph import (
     Array,
     attribute,
@@ -16,7 +15,6 @@ from qc.ir.graph import (
     constant,
     data_input,
     dims,
-    dims_text,
     is_constant,
     name_of,
     op_of,
@@ -26,6 +24,7 @@ from qc.ir.graph import (
     remove,
     values,
 )
+from qc.ir.limits import check_sizes
 from qc.ir.module import Module
 from qc.ir.ops import spec
 from qc.ir.shapes import INLINE_ELEMENTS, infer_shapes
@@ -38,8 +37,6 @@ MAX_GROWTH = 4096
 """A folded result may have this many elements more than its inputs, so that a small file stays small."""
 MAX_TOTAL_GROWTH = 1 << 24
 """All constants together may double, and gain this many elements more. Else joining copies would have no end."""
-MAX_ELEMENTS = 1 << 32
-"""Of any tensor. The runtime would try to fold or compute a larger one."""
 _MAX_ROUNDS = 16
 _NARROW_TYPES = (ir.DataType.INT4, ir.DataType.UINT4, ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16)
 
@@ -58,10 +55,7 @@ class FoldConstants(Pass):
                 break
             prune(module.graph)
             infer_shapes(module.model)
-        for value in values(module.graph):
-            if _size(value) > MAX_ELEMENTS:
-                message = f"'{value.name}' is {dims_text(dims(value))}, over the limit of {MAX_ELEMENTS:,} elements"
-                raise InputError(message, fix="check the model's shapes, or cut that part off with --end-node-names")
+        check_sizes(module.graph)
 
 
 @dataclass

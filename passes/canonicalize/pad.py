@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from qc.ir.graph import Array, attribute, constant, op_of, operand, prune, scalar
+from qc.ir.graph import Array, attribute, constant, op_of, operand, prune
 from qc.ir.module import Module
+from qc.ir.ops import pads_with_zero
 from qc.passes.context import Context
 from qc.passes.manager import Pass
 
@@ -33,7 +34,7 @@ def _spatial_zeros(node: ir.Node) -> Array | None:
     if op_of(node) != "Pad" or attribute(node, "mode", "constant") != "constant" or operand(node, 3) is not None:
         return None
     pads = constant(node.inputs[1])
-    if pads is None or (operand(node, 2) is not None and scalar(operand(node, 2)) != 0):
+    if pads is None or not pads_with_zero(node):
         return None
     sides = pads.reshape(2, -1)
     return None if sides[:, :2].any() or (sides < 0).any() else np.asarray(sides[:, 2:].ravel())

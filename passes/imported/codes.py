@@ -9,7 +9,7 @@ import onnx_ir as ir
 from qc.ir.builder import Builder, Operand
 from qc.ir.graph import attribute, constant, data_input, op_of, operand, rank, scalar
 from qc.ir.module import Module
-from qc.ir.ops import clamp_bounds, moves
+from qc.ir.ops import clamp_bounds, moves, pads_with_zero
 from qc.ir.plan import Encoding
 from qc.ir.trained import HALF_EVEN, Quantizer
 from qc.passes.imported.weights import Unfit
@@ -102,7 +102,7 @@ def follow(module: Module, node: ir.Node, coded: dict[ir.Value, Coded]) -> list[
     grid, op = source.grid, op_of(node)
     if moves(node):
         return [Coded(value, grid) for value in on_codes(module, node, [source.value])]
-    if op == "Pad" and (operand(node, 2) is None or scalar(operand(node, 2)) == 0):
+    if pads_with_zero(node):
         zero = grid.encoding.zero_point
         padded = replace(grid, low=min(grid.low, zero), high=max(grid.high, zero))
         return [Coded(on_codes(module, node, [source.value, node.inputs[1], grid.parameters[1]])[0], padded)]
