@@ -51,9 +51,9 @@ CANONICALIZE: tuple[Pass, ...] = (
     Simplify(),
     FusePatterns(),
     FoldPad(),
-    UnflattenTokens(),
     PoolMeans(),
     FoldAffine(),
+    UnflattenTokens(),  # Nothing folds through the Flatten that it leaves.
 )
 
 
@@ -70,7 +70,8 @@ def float_passes(recipe: Recipe, module: Module) -> list[Pass]:
         steps.append(recipe.nms)
     if recipe.inputs:
         steps.append(ChangeInputs(tuple(recipe.inputs)))
-    return [*steps, *([SpellQuantizers()] if module.trained else []), FindChoices()]
+    # A spelled quantizer rounds, but chooses nothing.
+    return [*steps, FindChoices(), *([SpellQuantizers()] if module.trained else [])]
 
 
 def quantization_passes(recipe: Recipe, module: Module, ctx: Context, source_bytes: int) -> list[Pass]:

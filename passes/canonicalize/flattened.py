@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qc.ir.builder import Builder
-from qc.ir.graph import data_input, dims, op_of, prune, rank, remove
+from qc.ir.graph import attribute, data_input, dims, op_of, prune, rank, remove
 from qc.ir.module import Module
 from qc.ir.shapes import infer_shapes
 from qc.ir.weighted import Form, Weighted, linear
@@ -63,7 +63,15 @@ def _lists_tokens(value: ir.Value, width: int) -> bool:
     shape = dims(data_input(node)) if node and op_of(node) in ("Reshape", "Flatten") else None
     if shape is None or len(shape) < 3 or all(size == 1 for size in shape[1:-1]):
         return False
-    return shape[-1] == width or (len(shape) == 3 and shape[-1] is None)
+    return shape[-1] == width or (len(shape) == 3 and shape[-1] is None and not _keeps_batch(value))
+
+
+def _keeps_batch(flat: ir.Value) -> bool:
+    node = flat.producer()
+    if node is None or op_of(node) == "Flatten":
+        return node is not None and attribute(node, "axis", 1) == 1
+    before, after = data_input(node).shape, flat.shape
+    return bool(before and after and not before.is_unknown_dim(0) and before[0] == after[0])
 
 
 def _before_flattening(item: Weighted) -> ir.Value | None:

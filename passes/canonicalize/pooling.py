@@ -37,8 +37,8 @@ class PoolMeans(Pass):
 
 
 def _is_pooling(node: ir.Node) -> bool:
-    """With three axes, the last more often holds a token's channels."""
+    """With three axes, the last more often holds a token's channels. ONNX Runtime pools none with over five."""
     if op_of(node) != "ReduceMean" or data_input(node).dtype != ir.DataType.FLOAT:
         return False
     axes, dimensions = attribute(node, "axes", constant(operand(node, 1))), rank(data_input(node)) or 0
-    return axes is not None and dimensions > 3 and {axis % dimensions for axis in axes} == {*range(2, dimensions)}
+    return axes is not None and dimensions in (4, 5) and {axis % dimensions for axis in axes} == {*range(2, dimensions)}

@@ -32,10 +32,25 @@ def test_layers_that_read_one_flat_tensor_still_share_it():
     assert first.inputs[0] is second.inputs[0]
 
 
-@pytest.mark.parametrize("shape", ["N,16,1,1", "N,1,1,16", "N,4,4", "N,16,H,W"])
+@pytest.mark.parametrize("shape", ["N,16,1,1", "N,1,1,16", "N,4,4", "N,16,H,W", "N,4,L"])
 def test_a_gemm_over_one_row_for_each_sample_stays(shape):
     text = f"g (float[{shape}] x) => (float[N,8] y) {{ flat = Flatten(x)  y = Gemm(flat, w, b) }}"
     assert op_types(apply(model(text), *CANONICALIZE)) == ["Flatten", "Gemm"]
+
+
+def test_a_reshape_that_keeps_the_batch_lists_no_tokens():
+    text = """g (float[1,4,L] x) => (float[1,8] y) <int64[2] rows = {1,-1}> {
+        flat = Reshape(x, rows)  y = Gemm(flat, w, b) }"""
+    assert op_types(apply(model(text), *CANONICALIZE)) == ["Reshape", "Gemm"]
+
+
+def test_what_follows_a_flat_layer_still_folds_into_it():
+    text = """g (float[N,T,16] x) => (float[?,8] y) <int64[2] rows = {-1,16}> {
+        flat = Reshape(x, rows)  p = MatMul(flat, w)  q = Add(p, b)
+        spread = Abs(b)  y = BatchNormalization(q, b, b, b, spread) }"""
+    module = apply(model(text), *CANONICALIZE)
+    assert op_types(module) == ["MatMul", "Add", "Flatten"]
+    assert_same_outputs(model(text), module, normal(2, 5, 16))
 
 
 @pytest.mark.parametrize("target", ["cpu", "tensorrt"])

@@ -18,6 +18,7 @@ def mean(shape, axes, keepdims, opset):
         ((2, 3, 4, 5, 2), "2,3,4", 0, ["GlobalAveragePool", "Flatten"]),
         ((2, 3, 4, 5), "1,2", 1, ["ReduceMean"]),
         ((2, 3, 4, 5), "3", 1, ["ReduceMean"]),
+        ((2, 3, 2, 2, 2, 2), "2,3,4,5", 1, ["ReduceMean"]),
         ((2, 3, 4), "2", 1, ["ReduceMean"]),
     ],
 )
