@@ -4,12 +4,12 @@ Behind a TopK or an NMS, a tiny error swaps or drops rows; behind a random op, n
 outputs says nothing of the quantization, unless both runs have made the same choices.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 
 from qc.ir.errors import abridge
-from qc.ir.graph import ancestors, bodies, constant, op_of, operand, reads, scalar
+from qc.ir.graph import ancestors, bodies, constant, data_input, op_of, operand, reads, scalar
 from qc.ir.ops import spec
 
 _MOST_EXPERTS = 8
@@ -33,6 +33,23 @@ def find_choices(graph: ir.Graph) -> list[ir.Value]:
     found = {value for _, value in indices if moving}
     found |= {value for node, value in made if op_of(node) in _ROUNDING and value in inexact and value in lengths}
     return [value for node, value in made if value in found or _draws(node)]
+
+
+def deciders(node: ir.Node, choices: Collection[ir.Value]) -> list[ir.Value]:
+    """The real numbers by which a node chooses. Those behind a mask are the ones that were compared to make it."""
+    index = spec(node).decided_by
+    start = reads(node) if bodies(node) else [] if index is None else [data_input(node, index)]
+    found, seen, stack = [], set(choices), start[::-1]
+    while stack:
+        value = stack.pop()
+        if value in seen or (maker := value.producer()) is None or not _reads_elements(maker):
+            continue
+        seen.add(value)
+        if value.dtype in _REAL and (op_of(maker) != "Cast" or data_input(maker).dtype in _REAL):
+            found.append(value)
+        else:
+            stack += reads(maker)[::-1]
+    return found
 
 
 def choosing_ops(choices: Iterable[ir.Value]) -> str:

@@ -6,10 +6,10 @@ from enum import StrEnum
 
 import onnx_ir as ir
 
+from qc.ir.choices import deciders
 from qc.ir.errors import InternalError
 from qc.ir.graph import Array, Names, data_input, name_of, values
 from qc.ir.inputs import InputChange
-from qc.ir.ops import spec
 from qc.ir.plan import FLOAT, Plan, Precision
 from qc.ir.statistics import Histogram, Statistics
 from qc.ir.target import CPU, Target
@@ -138,9 +138,10 @@ class Module:
             known = self.values()
             return {label: known[name] for label, name in self.probes.items()}
         found = {name_of(value): value for value in self.graph.outputs}
-        for value in self.chosen():
-            if (node := value.producer()) and (index := spec(node).decided_by) is not None:
-                found[f"what decides {self.layer_of(node)}"] = data_input(node, index)
+        chosen = self.chosen()
+        for node in filter(None, (value.producer() for value in chosen)):
+            for index, value in enumerate(deciders(node, chosen)):
+                found[f"what decides {self.layer_of(node)}" + (f" ({index + 1})" if index else "")] = value
         return found
 
     @property

@@ -29,7 +29,7 @@ class OpSpec:
     random: bool = False
     """The result differs from run to run."""
     decided_by: int | None = None
-    """The op picks or counts, by the real numbers of this input."""
+    """The op picks, counts or draws, by the numbers of this input."""
     quantized: bool = False
     """The op shows that the model has been quantized before."""
 
@@ -53,15 +53,7 @@ _ELEMENTWISE = [
     "Sqrt",
     "Swish",
 ]
-_RANDOM = [
-    "Bernoulli",
-    "Dropout",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-]
+_RANDOM = ["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
 _QUANTIZED = [
     "ConvInteger",
     "DequantizeLinear",
@@ -76,6 +68,7 @@ _MOVING = ["DepthToSpace", "Expand", "Flatten", "Reshape", "Squeeze", "Tile", "T
 OPS: dict[str, OpSpec] = {
     **dict.fromkeys(_ELEMENTWISE, OpSpec("activation", elementwise=True)),
     **dict.fromkeys(_RANDOM, OpSpec(random=True)),
+    **dict.fromkeys(["Bernoulli", "Dropout", "Multinomial"], OpSpec(random=True, decided_by=0)),
     **dict.fromkeys(_QUANTIZED, OpSpec(quantized=True)),
     **dict.fromkeys(_MOVING, OpSpec(moves=True)),
     "Conv": OpSpec("conv", weights=(1,)),
@@ -109,9 +102,9 @@ OPS: dict[str, OpSpec] = {
     "Slice": OpSpec("slice", moves=True),
     "Softmax": OpSpec("softmax"),
     "LogSoftmax": OpSpec("softmax"),
-    "ArgMax": OpSpec("argmax"),
+    "ArgMax": OpSpec("argmax", decided_by=0),
     "NonMaxSuppression": OpSpec(decided_by=1),
-    **dict.fromkeys(["TopK", "Ceil", "Floor", "Round"], OpSpec(decided_by=0)),
+    **dict.fromkeys(["TopK", "NonZero", "Ceil", "Floor", "Round"], OpSpec(decided_by=0)),
     "Identity": OpSpec(),
     "Pad": OpSpec(),
 }

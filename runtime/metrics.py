@@ -124,6 +124,7 @@ class Comparison:
                 self._agreeing += int(np.sum(answers == top_answers(b))) if a.shape == b.shape else 0
 
     def result(self) -> Fidelity:
-        parts = tuple(sums.result(name) for name, sums in self._sums.items())
+        """A part that was always empty shows nothing, and is left out."""
+        parts = tuple(sums.result(name) for name, sums in self._sums.items() if sums.count or sums.error)
         agreement = self._agreeing / self._answers if self._answers else None
         return Fidelity(self._samples, min((part.snr for part in parts), default=None), agreement, parts)

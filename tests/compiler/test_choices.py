@@ -26,6 +26,13 @@ BODIES = {
     "suppression": """boxes = MatMul(r, corners)  scores = Unsqueeze(flat, middle)
         kept = NonMaxSuppression(boxes, scores, many, half)  at = Gather <axis = 1> (kept, two)
         y = Gather <axis = 1> (boxes, at)""",
+    "suppression in a branch": """boxes = MatMul(r, corners)  scores = Unsqueeze(flat, middle)
+        peak = ReduceMax <keepdims = 0> (x)  any = Greater(peak, half)
+        at = If(any) <then_branch = some () => (int64[?] some) {
+                kept = NonMaxSuppression(boxes, scores, many, half)  some = Gather <axis = 1> (kept, two) },
+            else_branch = none () => (int64[?] none) { none = Identity(few) }>
+        y = Gather <axis = 1> (boxes, at)""",
+    "dropout": "on = Constant <value = bool {1}> ()  y = Dropout(s, half, on)",
     "noise": "noise = RandomNormalLike(r)  z = Add(r, noise)  y = MatMul(z, w)",
     "durations": """size = Abs(flat)  long = Mul(size, five)  whole = Ceil(long)
         total = ReduceSum <keepdims = 0> (whole)
@@ -59,10 +66,23 @@ def test_correction_sees_matching_rows_behind_a_choice(lab):
     assert step.snr_after > step.snr_before - 1
 
 
-def test_a_layer_that_only_decides_is_still_judged(lab):
-    report = lab.compile(model(BODIES["top rows"]), ROWS, BLIND)
+@pytest.mark.parametrize("body", ["top rows", "threshold", "suppression in a branch", "dropout"])
+def test_a_layer_that_only_decides_is_still_judged(lab, body):
+    report = lab.compile(model(BODIES[body]), ROWS, BLIND)
     worst = min(report.fidelity.parts, key=lambda part: part.snr)
-    assert worst.name == "what decides top_k1" and worst.snr < 5 and "COLLAPSED" in report.warnings[-1]
+    assert worst.name.startswith("what decides") and worst.snr < 5 and "COLLAPSED" in report.warnings[-1]
+
+
+def test_an_output_that_is_always_empty_is_not_called_exact(lab):
+    report = lab.compile(model(BODIES["threshold"].replace("half", "five")), ROWS, LEVEL_0)
+    assert [part.name for part in report.fidelity.parts] == ["what decides non_zero1"] and report.fidelity.snr < 60
+
+
+def test_the_quantizers_of_a_model_that_came_quantized_are_no_choices(lab):
+    coded = "step = Constant <value = float {0.02}> ()  code = Constant <value = int8 {0}> ()"
+    coded += " q = QuantizeLinear(flat, step, code)  d = DequantizeLinear(q, step, code) "
+    report = lab.compile(model(coded + BODIES["durations"].replace("flat", "d")), ROWS)
+    assert [part.name for part in report.fidelity.parts] == ["y", "what decides ceil1"]
 
 
 def test_indices_that_are_handed_over_do_not_count_as_agreement(lab):
