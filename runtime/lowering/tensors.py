@@ -80,6 +80,11 @@ class Tensors:
                 continue
             if op_of(node) in self.module.target.slow_fusions:
                 return True
-            if moves(node) and any(self._meets_slow_fusion(output) for output in node.outputs):
+            if moves(node) and any(_is_captured(each) or self._meets_slow_fusion(each) for each in node.outputs):
                 return True
         return False
+
+
+def _is_captured(value: ir.Value) -> bool:
+    """ONNX Runtime carries a DQ through moves, and aborts the process if that leads into a body."""
+    return any(node.graph is not value.graph for node in value.consumers())

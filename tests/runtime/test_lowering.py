@@ -228,3 +228,17 @@ def test_weights_of_a_float_layer_are_unpacked_at_load(lab):
     report = lab.compile(model)
     assert onnx.TensorProto.INT8 in [tensor.data_type for tensor in onnx.load(report.output).graph.initializer]
     assert not {"Cast", "Mul", "DequantizeLinear"} & set(kernels(report.output))
+
+
+@pytest.mark.parametrize("mode", ["a8_w8", "a16_w16"])
+def test_a_branch_may_read_a_moved_result(lab, mode):
+    model = parse(
+        """g (float[N,16,6,6] x) => (float[N,1,16,6,6] y) <int64[1] one = {1}, float zero = {0}> {
+            a = Conv <group = 2> (x, w)  moved = Unsqueeze(a, one)
+            peak = ReduceMax <keepdims = 0> (x)  any = Greater(peak, zero)
+            y = If(any) <then_branch = p () => (float[N,1,16,6,6] p) { p = Neg(moved) },
+                else_branch = q () => (float[N,1,16,6,6] q) { q = Abs(moved) }> }""",
+        w=(16, 8, 1, 1),
+    )
+    samples = normal(32, 16, 6, 6)
+    assert lab.snr(model, samples, samples, LEVEL_0 + f"quantization_param(conv1, precision_mode={mode})") > 30
