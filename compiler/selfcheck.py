@@ -140,7 +140,13 @@ def _confirmed(
     """What to warn by. The outputs of very few samples may hardly vary, and then any error looks like a collapse."""
     if fidelity is None or fidelity.snr is None or fidelity.snr >= LOW_SNR or ctx.can_measure or not ctx.held:
         return fidelity
-    return Referee(reference.judged, ctx.samples.spread(_CONFIRMING) + ctx.held).score(module, session)
+    wider = Referee(reference.judged, ctx.samples.spread(_CONFIRMING) + ctx.held).score(module, session)
+    if wider.snr is not None and wider.snr >= LOW_SNR:
+        ctx.reporter.note(
+            f"the SNR of {fidelity.snr:.1f} dB rests on {count(fidelity.samples, 'held-back sample')}; "
+            f"together with some that were fitted to, it is {wider.snr:.1f} dB"
+        )
+    return wider
 
 
 def _warn(

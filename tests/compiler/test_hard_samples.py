@@ -119,3 +119,16 @@ def test_one_flat_held_back_sample_is_no_collapse(lab):
     report = lab.compile(model, samples)
     assert report.held_back_samples == 1 and report.fidelity.snr < 5
     assert not report.warnings
+
+
+def test_a_low_figure_from_one_quiet_sample_is_explained(lab):
+    model = parse("g (float[N,16] x) => (float[N,8] y) { y = Gemm(x, w) }", w=(16, 8))
+    noted = []
+    for quiet in range(5):
+        samples = normal(5, 16)
+        samples[quiet] *= 0.002
+        report = lab.compile(model, samples, LEVEL_0 + "quantization_param(fc1, activations=static)")
+        explained = any("rests on 1 held-back sample" in note for note in report.notes)
+        assert explained == (report.fidelity.snr < 10) and not any("SNR" in each for each in report.warnings)
+        noted.append(explained)
+    assert sum(noted) == 1
