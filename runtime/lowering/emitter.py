@@ -25,6 +25,8 @@ class Emitter:
         self.domains: set[str] = set()
         """Those of the ops that lowering has brought in, besides ONNX's own."""
         self._made: dict[tuple[str, tuple[int, ...], int], tuple[str, Array]] = {}
+        self.unpacked: dict[object, str] = {}
+        """What has been made of stored weights, so that layers that share those read one tensor."""
 
     def keep(self, name: str, array: Array) -> None:
         """Add a constant under a name that is known to be free."""

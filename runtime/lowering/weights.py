@@ -24,10 +24,25 @@ def integers(
 
     if weight.bits == 8 and weight.multipliers is None and dtype is np.uint8:
         return emit.constant(arrange(weight.codes.view(np.uint8) ^ np.uint8(UNSIGNED_ZERO)), "weight")
-    storage = _STORAGE[weight.bits]
-    tensor = emit.constant(arrange(weight.codes).astype(storage, order="C"), "weight")
+    stored = emit.constant(arrange(weight.codes).astype(_STORAGE[weight.bits], order="C"), "weight")
+    groups = None if weight.multipliers is None else emit.constant(weight.multipliers, "groups")
+    # ONNX Runtime would merge two equal chains itself, and a layer's kernel could no longer be found by its weight.
+    key = stored, dtype, groups and (groups, weight.group_size, tuple(order))
+    if key not in emit.unpacked:
+        emit.unpacked[key] = _unpack(emit, weight, stored, shape, order, dtype)
+    return emit.unpacked[key]
+
+
+def _unpack(
+    emit: Emitter,
+    weight: QuantizedWeight,
+    tensor: str,
+    shape: Sequence[int],
+    order: Sequence[int],
+    dtype: type[np.generic],
+) -> str:
     if weight.multipliers is None and dtype is not np.uint8:
-        return tensor if storage is dtype else emit.cast(tensor, dtype)
+        return tensor if _STORAGE[weight.bits] is dtype else emit.cast(tensor, dtype)
     tensor = emit.cast(tensor, np.int32)
     if weight.multipliers is not None and weight.group_size is not None:
         columns = emit.op("Range", *(np.array(n, np.int64) for n in (0, weight.codes.shape[1], 1)))

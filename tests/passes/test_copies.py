@@ -47,3 +47,16 @@ def test_equalization_makes_copies_only_where_the_result_is_poor(lab, spread, st
     )
     report = lab.compile(model, normal(64, 16, 4, 4), LEVEL_0)
     assert copies(report, 24 * 32) == stored and report.fidelity.snr > 25
+
+
+@pytest.mark.parametrize("groups", ["", ", weight_group_size=16"])
+@pytest.mark.parametrize("shape", [(48,), (5, 48)])
+def test_layers_that_share_4_bit_weights_are_all_seen_to_be_integer(lab, shape, groups):
+    sizes = ",".join(map(str, ("N", *shape)))
+    model = parse(
+        f"g (float[{sizes}] x) => (float[{sizes}] y) {{ a = MatMul(x, w) t = Tanh(a) y = MatMul(t, w) }}", w=(48, 48)
+    )
+    report = lab.compile(
+        model, normal(48, *shape), LEVEL_0 + f"quantization_param({{*}}, precision_mode=a8_w4{groups})"
+    )
+    assert copies(report, 48 * 48) == 1 and all(each.integer for each in report.layers) and not report.warnings
