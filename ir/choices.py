@@ -24,7 +24,7 @@ def find_choices(graph: ir.Graph) -> list[ir.Value]:
     if not any(op_of(node) in (*_SELECTING, *_ROUNDING) or _draws(node) for node in graph.all_nodes()):
         return []
     judged = _sources(value for value in graph.outputs if value.dtype in _REAL)
-    made = [(node, value) for node in graph for value in node.outputs if value in judged and value.dtype is not None]
+    made = [(node, value) for node in graph for value in node.outputs if value in judged and _is_tensor(value)]
     inexact, lengths = _behind_layers(graph), _lengths(graph)
     before_layers = _sources(value for node in graph if _has_layer(node) for value in reads(node))
     indices = [(node, value) for node, value in made if value in inexact and _is_index(node, value)]
@@ -45,7 +45,8 @@ def deciders(node: ir.Node, choices: Collection[ir.Value]) -> list[ir.Value]:
         if value in seen or (maker := value.producer()) is None or not _reads_elements(maker):
             continue
         seen.add(value)
-        if value.dtype in _REAL and (op_of(maker) != "Cast" or data_input(maker).dtype in _REAL):
+        was_whole = op_of(maker) == "Cast" and data_input(maker).dtype not in _REAL
+        if _is_tensor(value) and value.dtype in _REAL and not was_whole:
             found.append(value)
         else:
             stack += reads(maker)[::-1]
@@ -54,6 +55,10 @@ def deciders(node: ir.Node, choices: Collection[ir.Value]) -> list[ir.Value]:
 
 def choosing_ops(choices: Iterable[ir.Value]) -> str:
     return abridge(dict.fromkeys(op_of(value.producer()) for value in choices))
+
+
+def _is_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType)
 
 
 def _draws(node: ir.Node) -> bool:
