@@ -89,5 +89,6 @@ def _alike(feeds: Sequence[Values]) -> bool:
 
 
 def _close(want: Tensor, got: Tensor) -> bool:
+    """Empty tensors prove nothing: other samples may select rows, and each another number."""
     want, got = want.float().nan_to_num(0, 0, 0), got.float().nan_to_num(0, 0, 0)
-    return want.shape == got.shape and bool((want - got).norm() <= 1e-3 * want.norm())
+    return want.shape == got.shape and want.numel() > 0 and bool((want - got).norm() <= 1e-3 * want.norm())

@@ -130,3 +130,12 @@ def test_eval_says_why_it_cannot_match_the_rows(lab):
 )
 def test_choices_that_move_no_rows_stay_free(body, outputs):
     assert choices(model(body, outputs)) == []
+
+
+def test_training_takes_samples_that_mostly_select_nothing(lab):
+    body = """bar = Constant <value = float {1.7}> ()  boxes = MatMul(r, corners)  scores = Unsqueeze(flat, middle)
+        kept = NonMaxSuppression(boxes, scores, many, half, bar)  at = Gather <axis = 1> (kept, two)
+        p = Gather <axis = 1> (r, at)  t = Tanh(p)  y = MatMul(t, w)"""
+    script = "post_quantization_optimization(adaround, epochs=1, dataset_size=48, mode=train_all)"
+    report = lab.compile(model(body), ROWS, script)
+    assert [curve.step for curve in report.training] == ["adaround"] and report.fidelity.snr > 30
