@@ -74,6 +74,11 @@ def sha256(paths: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
+def is_there(path: Path) -> bool:
+    """Unlike `Path.exists`, it is also false for a name that is too long, or behind a closed folder."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse now an output that could not be written after the work, or that would destroy an input."""
     try:
@@ -83,7 +88,7 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
             raise InputError("the output is a folder", str(path), "give a file name")
         if target.exists() and not target.is_file():
             raise InputError("the output is not a regular file", str(path), "give a file name")
-        if target.exists() and any(source.exists() and target.samefile(source) for source in inputs):
+        if target.exists() and any(is_there(source) and target.samefile(source) for source in inputs):
             raise InputError("the output would overwrite an input", str(path), "choose another name")
         tempfile.TemporaryFile(dir=next(folder for folder in path.absolute().parents if folder.exists())).close()
     except OSError as error:

@@ -11,7 +11,7 @@ from typing import Any
 from qc.compiler.script.command import Call
 from qc.ir.errors import InputError, Span, suggest
 from qc.passes.modify.nms.config import Decoder, NmsConfig
-from qc.runtime.files import read_text
+from qc.runtime.files import is_there, read_text
 
 MAX_BYTES = 1 << 20
 MAX_COUNT = 100_000
@@ -56,7 +56,7 @@ _YOLOV5_ANCHORS = {
 def read(call: Call) -> NmsConfig | None:
     """None if the file is missing and there is no model to compile, or if it asks for what is not offered."""
     architecture, path = call.get("meta_arch"), call.path("config_path")
-    if path is not None and not path.is_file():
+    if path is not None and not (is_there(path) and path.is_file()):
         message, fix = f"the NMS config '{path}' is missing", "the path is relative to the script"
         if call.has_model:
             raise call.error(message, "config_path", fix)

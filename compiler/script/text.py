@@ -9,7 +9,7 @@ from qc.compiler.script.parse import Source, Statement, Value, parse
 from qc.compiler.script.table import COMMANDS
 from qc.compiler.script.values import PATH
 from qc.ir.errors import InputError
-from qc.runtime.files import relative
+from qc.runtime.files import is_there, relative
 
 _BRACKET = re.compile(r"""#[^\n]*|"[^"\n]*"|'[^'\n]*'|[“„”][^“”"\n]*[“”"]|[‘’][^‘’'\n]*[‘’']|\{[^{}\n]*\}|([()])""")
 
@@ -42,7 +42,7 @@ def relocate(source: Source, old: Path, new: Path) -> str:
         for argument in reversed(statement.arguments if paths else ()):
             value, given = argument.value, argument.value.text.replace("\\", "/")
             is_path = value.form == "string" and (argument.keyword in paths or not argument.keyword)
-            if is_path and not Path(given).is_absolute() and (old / given).exists():
+            if is_path and not Path(given).is_absolute() and is_there(old / given):
                 moved = _quoted(relative((old / given).resolve(), new.resolve()))
                 text = text[: value.token.start_pos] + moved + text[value.token.end_pos :]
     return text

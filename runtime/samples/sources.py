@@ -13,7 +13,7 @@ import numpy as np
 from qc.ir.errors import InputError, abridge, suggest
 from qc.ir.graph import Array
 from qc.ir.inputs import InputFormat
-from qc.runtime.files import StrPath
+from qc.runtime.files import StrPath, is_there
 from qc.runtime.reporter import Reporter
 from qc.runtime.samples.adapt import Column, adapt, fits_whole
 from qc.runtime.samples.arrays import Spool, Stack, open_arrays
@@ -66,8 +66,8 @@ class _Reader:
     batchable: bool = True
 
     def path(self, path: Path) -> list[Sample]:
-        if not path.is_dir():
-            if path.suffix.lower() in SUFFIXES and path.is_file():
+        if not (is_there(path) and path.is_dir()):
+            if path.suffix.lower() in SUFFIXES and is_there(path):
                 return self._pictures([path], path.parent)
             return self.stacks(open_arrays(path), str(path), "")
         if len(self.formats) > 1 and all((path / expected.name).is_dir() for expected in self.formats):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from graphs import cnn, normal
+from qc.compiler import InputError
 from qc.compiler.cli import main
 
 _STOPPED = """
@@ -146,3 +147,11 @@ def test_files_that_the_script_names_are_inputs_too(capsys, line, output):
     Path("yolo.json").write_text("{}")
     assert main(["compile", "model.onnx", "--script", "s.alls", "-o", output]) == 2
     assert "would overwrite an input" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("script", ["", 'nms_postprocess("{}", meta_arch=yolox, engine=cpu)'])
+def test_a_name_that_is_too_long_is_blamed_on_its_own_file(lab, script):
+    name = "a" * 300
+    with pytest.raises(InputError) as caught:
+        lab.compile(cnn(), name, script.format(name))
+    assert "a" * 40 in str(caught.value) and "cannot write" not in str(caught.value)
