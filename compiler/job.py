@@ -67,7 +67,7 @@ def compile_job(job: Job, reporter: Reporter) -> Report:
     ctx.provider = choose_provider(job.provider, reporter)
     output = job.output or job.model.parent / (job.model.name.removesuffix(".onnx").removesuffix(SUFFIX) + ".q.onnx")
     samples = [Path(job.calib)] if isinstance(job.calib, str | Path) else []
-    scripted = [job.script, *(path for path, _ in named_files(job.script))] if job.script else []
+    scripted = [job.script, *(path for path, _ in named_files(source))] if job.script and source else []
     check_outputs(output, job.extras, [job.model, *samples, *scripted])
     sampled = job.calib is not None or recipe.calibration.dataset is not None
     if saved:

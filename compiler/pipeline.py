@@ -31,11 +31,10 @@ from qc.passes.manager import Pass
 from qc.passes.modify.inputs import ChangeInputs
 from qc.passes.modify.nms.heads import ExposeHeads
 from qc.passes.precision.assign import AssignPrecision
-from qc.passes.precision.compress import Compress
+from qc.passes.precision.compress import Compress, CompressBySensitivity
 from qc.passes.precision.place import Place
 from qc.passes.precision.rescue import Rescue
 from qc.passes.precision.search import Search
-from qc.passes.precision.sensitivity import CompressBySensitivity
 from qc.passes.precision.settle import SetPrecision
 from qc.passes.speed.deconv import SplitDeconv
 from qc.passes.speed.padding import PadChannels

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from qc.ir.graph import Array, attribute, constant, data_input, dims, op_of, operand, rank
+from qc.ir.graph import Array, attribute, constant, data_input, dims, op_of, operand, rank, reduced_axes
 from qc.ir.ops import clamp_bounds, pads_with_zero, spec
 
 
@@ -61,7 +61,7 @@ def _spatial_only(node: ir.Node, dimensions: int) -> bool:
         zero = pads_with_zero(node)
         return zero and pads is not None and len(pads) == 2 * dimensions and not pads[1::dimensions].any()
     if op_of(node) in ("ReduceMean", "ReduceMax"):
-        axes = attribute(node, "axes", constant(operand(node, 1)))
+        axes = reduced_axes(node)
         return axes is not None and len(axes) > 0 and all(axis % dimensions > 1 for axis in axes)
     return False
 

@@ -9,7 +9,18 @@ from collections.abc import Collection, Iterable
 import onnx_ir as ir
 
 from qc.ir.errors import abridge
-from qc.ir.graph import ancestors, bodies, constant, data_input, op_of, operand, reads, scalar
+from qc.ir.graph import (
+    ancestors,
+    bodies,
+    constant,
+    data_input,
+    inner_nodes,
+    op_of,
+    operand,
+    reads,
+    reads_elements,
+    scalar,
+)
 from qc.ir.ops import spec
 
 _MOST_EXPERTS = 8
@@ -42,7 +53,7 @@ def deciders(node: ir.Node, choices: Collection[ir.Value]) -> list[ir.Value]:
     found, seen, stack = [], set(choices), start[::-1]
     while stack:
         value = stack.pop()
-        if value in seen or (maker := value.producer()) is None or not _reads_elements(maker):
+        if value in seen or (maker := value.producer()) is None or not reads_elements(maker):
             continue
         seen.add(value)
         was_whole = op_of(maker) == "Cast" and data_input(maker).dtype not in _REAL
@@ -68,7 +79,7 @@ def _draws(node: ir.Node) -> bool:
 def _is_index(node: ir.Node, value: ir.Value) -> bool:
     if op_of(node) in (*_SELECTING, "ArgMax"):
         return value.dtype == ir.DataType.INT64
-    suppresses = any(op_of(each) == "NonMaxSuppression" for each in _inner(node))
+    suppresses = any(op_of(each) == "NonMaxSuppression" for each in inner_nodes(node))
     return suppresses and all(each.dtype == ir.DataType.INT64 for each in node.outputs)
 
 
@@ -82,20 +93,16 @@ def _moves_rows(node: ir.Node, before_layers: bool) -> bool:
     return op_of(node) != "ArgMax"
 
 
-def _inner(node: ir.Node) -> list[ir.Node]:
-    return [child for body in bodies(node) for child in body.all_nodes()]
-
-
 def _has_layer(node: ir.Node) -> bool:
     """Weights may be behind quantizers, so any product counts."""
-    return any(op_of(each) != "Gather" and spec(each).weights for each in (node, *_inner(node)))
+    return any(op_of(each) != "Gather" and spec(each).weights for each in (node, *inner_nodes(node)))
 
 
 def _behind_layers(graph: ir.Graph) -> set[ir.Value]:
     """The tensors that quantization can change."""
     found: set[ir.Value] = set()
     for node in graph:
-        if _has_layer(node) or (_reads_elements(node) and not found.isdisjoint(reads(node))):
+        if _has_layer(node) or (reads_elements(node) and not found.isdisjoint(reads(node))):
             found.update(node.outputs)
     return found
 
@@ -104,13 +111,9 @@ def _lengths(graph: ir.Graph) -> set[ir.Value]:
     """The tensors whose elements say how long a Range is, as the durations of a speech synthesizer do."""
     found: set[ir.Value] = set()
     for node in reversed(graph):
-        if op_of(node) == "Range" or (_reads_elements(node) and not found.isdisjoint(node.outputs)):
+        if op_of(node) == "Range" or (reads_elements(node) and not found.isdisjoint(node.outputs)):
             found.update(reads(node))
     return found
-
-
-def _reads_elements(node: ir.Node) -> bool:
-    return op_of(node) not in ("Shape", "Size")
 
 
 def _sources(targets: Iterable[ir.Value]) -> set[ir.Value]:

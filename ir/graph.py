@@ -1,5 +1,6 @@
 """Questions and small edits on an onnx-ir graph."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -71,9 +72,23 @@ def dims_text(shape: Iterable[object] | None) -> str:
     return "[...]" if shape is None else "[" + ",".join("?" if size is None else str(size) for size in shape) + "]"
 
 
+def least_size(value: ir.Value) -> int:
+    """The number of elements, with an open axis counted as 1."""
+    return math.prod(size for size in dims(value) or () if size is not None)
+
+
+def reduced_axes(node: ir.Node) -> Any:
+    """The axes of a reduction, which are an attribute or an input by opset. None unless they are given and constant."""
+    return attribute(node, "axes", constant(operand(node, 1)))
+
+
+def reads_elements(node: ir.Node) -> bool:
+    return op_of(node) not in ("Shape", "Size")
+
+
 def consumers(value: ir.Value) -> list[ir.Node]:
     """The nodes that read the value's elements; those that only ask for its shape are left out."""
-    return [node for node in value.consumers() if op_of(node) not in ("Shape", "Size")]
+    return [node for node in value.consumers() if reads_elements(node)]
 
 
 def sole_consumer(value: ir.Value) -> ir.Node | None:
@@ -88,6 +103,11 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
 def bodies(node: ir.Node) -> list[ir.Graph]:
     """The subgraphs of an If, Loop or Scan."""
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def inner_nodes(node: ir.Node) -> list[ir.Node]:
+    """The nodes of its subgraphs, at any depth."""
+    return [child for body in bodies(node) for child in body.all_nodes()]
 
 
 def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
@@ -131,9 +151,8 @@ def ancestors(targets: Iterable[ir.Value], known: Iterable[ir.Value] = ()) -> se
 
 def remove(node: ir.Node) -> None:
     """Take a node out of its graph, and out of the uses of all that it reads."""
-    for body in bodies(node):
-        for child in body.all_nodes():
-            child.resize_inputs(0)
+    for child in inner_nodes(node):
+        child.resize_inputs(0)
     node.resize_inputs(0)
     if node.graph is not None:
         node.graph.remove(node)

@@ -1,11 +1,9 @@
 """Refuses small files that stand for huge models, before anything spends time or memory on them."""
 
-import math
-
 import onnx_ir as ir
 
 from qc.ir.errors import InputError
-from qc.ir.graph import bodies, dims, dims_text, values
+from qc.ir.graph import bodies, dims, dims_text, least_size, values
 
 MAX_DEPTH = 24
 MAX_INLINED_NODES = 2_000_000
@@ -28,7 +26,7 @@ def check_structure(model: ir.Model, place: str | None = None) -> None:
 def check_sizes(graph: ir.Graph, place: str | None = None) -> None:
     """An open axis counts as 1."""
     for value in values(graph):
-        if math.prod(size for size in dims(value) or () if size is not None) > MAX_ELEMENTS:
+        if least_size(value) > MAX_ELEMENTS:
             message = f"'{value.name}' is {dims_text(dims(value))}, over the limit of {MAX_ELEMENTS:,} elements"
             raise InputError(message, place, "check the model's shapes, or cut that part off with --end-node-names")
 

@@ -33,6 +33,14 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
     return onnx.ModelProto(ir_version=max(model.ir_version, 4), graph=graph, opset_import=opsets)
 
 
+def graphs_of(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """A graph and all those nested in it."""
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            yield from graphs_of(attribute.g)
+
+
 def infer_shapes(model: ir.Model) -> None:
     """Give every computed value the type and shape that ONNX can infer. Declared outputs keep theirs."""
     computed = [value for graph in graphs(model.graph) for node in graph for value in node.outputs]
@@ -45,7 +53,7 @@ def infer_shapes(model: ir.Model) -> None:
         inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
         return  # ONNX Runtime has the last word on whether the model is valid.
-    infos = {info.name: info.type for info in _value_infos(inferred.graph)}
+    infos = {info.name: info.type for scope in graphs_of(inferred.graph) for info in (*scope.value_info, *scope.output)}
     for value in computed:
         found = infos.get(name_of(value))
         if found is None or not found.WhichOneof("value"):
@@ -58,23 +66,11 @@ def infer_shapes(model: ir.Model) -> None:
 
 def _stand_in(graph: onnx.GraphProto) -> None:
     """Let inference see through quantizers, which ONNX does not know."""
-    for node in graph.node:
+    for node in (node for scope in graphs_of(graph) for node in scope.node):
         if f"{node.domain}.{node.op_type}" in SHAPE_KEEPING:
             node.domain, node.op_type = "", "Identity"
             del node.input[1:], node.attribute[:]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _stand_in(attribute.g)
 
 
 def _on_disk(tensor: ir.TensorProtocol) -> bool:
     return isinstance(tensor, ir.ExternalTensor)
-
-
-def _value_infos(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
-    yield from graph.value_info
-    yield from graph.output
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _value_infos(attribute.g)

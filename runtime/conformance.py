@@ -8,10 +8,10 @@ import onnx
 
 from qc.ir.errors import abridge
 from qc.ir.graph import Array
+from qc.ir.shapes import graphs_of
 from qc.ir.target import Target
 from qc.runtime.program import Program
 from qc.runtime.reporter import Reporter
-from qc.runtime.sparse import graphs_of
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 

@@ -9,8 +9,9 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from qc.ir.errors import InputError
+from qc.ir.shapes import graphs_of
 from qc.runtime.files import refuse_lfs_pointer
-from qc.runtime.sparse import densify, graphs_of, sparse_tensors
+from qc.runtime.sparse import densify, sparse_tensors
 
 _PROTOBUF_LIMIT = 2**31
 _EXPORT_TORCH = ("a PyTorch or pickle file", "export it with torch.onnx.export")

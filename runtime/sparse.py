@@ -8,17 +8,10 @@ import numpy as np
 import onnx
 
 from qc.ir.errors import InputError
+from qc.ir.shapes import graphs_of
 
 MOST_EXPANSION, FREE_ELEMENTS = 100, 1 << 26
 """Together, sparse constants may have this many elements for each byte of the model, and so many more."""
-
-
-def graphs_of(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """A graph and all those nested in it."""
-    yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("g"):
-            yield from graphs_of(attribute.g)
 
 
 def sparse_tensors(graph: onnx.GraphProto) -> Iterator[onnx.SparseTensorProto]:

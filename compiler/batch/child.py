@@ -62,9 +62,10 @@ def _implied_inputs(job: Job) -> Iterator[tuple[Path, bool]]:
             raise
     if "script" in job.paths:
         from qc.compiler.script.named import named_files
+        from qc.compiler.script.parse import Source
 
         with suppress(InputError, OSError):  # The compile explains it.
-            yield from named_files(job.paths["script"])
+            yield from named_files(Source.read(job.paths["script"]))
 
 
 def _die_with(parent: int) -> None:

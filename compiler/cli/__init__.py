@@ -1,7 +1,6 @@
 """The `qc` command. Nothing heavy is imported until a command runs, so that `qc --help` answers at once."""
 
 import argparse
-import errno
 import os
 import signal
 import sys
@@ -76,7 +75,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _as_known(error: Exception) -> QcError | None:
     if isinstance(error, MemoryError):
         return MachineError("out of memory", fix="close other programs, or fix a smaller size with --input-shape")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    from qc.runtime.files import DISK_FULL
+
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
         return MachineError(f"cannot write a temporary file: {error.strerror}", fix="free some space, or set TMPDIR")
     if isinstance(error, OSError) and error.filename:
         return InputError(str(error.strerror), str(error.filename))

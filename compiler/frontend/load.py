@@ -11,7 +11,7 @@ from qc.compiler.frontend import cut, opset, quantized, tidy
 from qc.compiler.frontend.half import widen_half
 from qc.ir import qonnx
 from qc.ir.errors import InputError
-from qc.ir.graph import Names, bodies, name_of, op_of, prune
+from qc.ir.graph import Names, inner_nodes, name_of, op_of, prune
 from qc.ir.module import Module, Origin
 from qc.ir.plan import WIDE_TYPES_OPSET
 from qc.ir.shapes import infer_shapes
@@ -96,6 +96,6 @@ def _check_ops(graph: ir.Graph, origins: Mapping[str, Origin]) -> None:
 
 def _cut_before(node: ir.Node, graph: ir.Graph) -> list[str]:
     """The computed tensors that the node reads, or the If, Loop or Scan around it: no cut can lie inside one."""
-    families = ([top, *(inner for body in bodies(top) for inner in body.all_nodes())] for top in graph)
+    families = ([top, *inner_nodes(top)] for top in graph)
     read = (value for each in next(family for family in families if node in family) for value in each.inputs)
     return list(dict.fromkeys(name_of(value) for value in read if value and value.graph is graph and value.producer()))

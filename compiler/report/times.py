@@ -9,7 +9,7 @@ from qc.passes.analysis.findings import Suggestion
 from qc.passes.analysis.remedies import listed
 from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.context import Context
-from qc.passes.precision.sensitivity import replan
+from qc.passes.precision.trials import replan
 from qc.passes.speed.regions import losses_to_float, slow_regions
 from qc.runtime.lowering import lower, lower_float
 from qc.runtime.profile import layer_times, profile

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qc.ir.channels import carried_channels, carriers, channel_count
-from qc.ir.graph import Array, constant, data_input, name_of, op_of, rank, reads, sole_consumer
+from qc.ir.graph import Array, constant, data_input, name_of, op_of, rank, reads, reads_elements, sole_consumer
 from qc.ir.module import Module
 from qc.ir.weighted import Form, Weighted, linear
 
@@ -50,7 +50,7 @@ class _Linker:
     def link(self) -> Links:
         links = self.links
         for node in self.module.graph:
-            if op_of(node) not in ("Shape", "Size"):
+            if reads_elements(node):
                 passed = self._pass_through(node)
                 self.fixed += [links.labels[v] for v in reads(node) if v in links.labels and v not in passed]
         ranges = self.module.plan.ranges

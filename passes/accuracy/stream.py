@@ -102,8 +102,10 @@ def twin_streams(
     module: Module, samples: Samples, exact_stops: Sequence[ir.Value], quantized_stops: Sequence[ir.Value]
 ) -> tuple[Stream, Stream]:
     """The float graph and the plan. Both take the float graph's choices, so that their rows match."""
-    in_float, needed = module.with_plan(Plan()), ancestors([*exact_stops, *quantized_stops]) if module.choices else ()
-    chosen = [value for value in module.chosen() if value.producer() in needed]
-    chooser = Stream(in_float, samples, chosen, {}) if chosen else None
-    given = {value: chooser.shelf(value) for value in chosen if chooser}
+    in_float, given = module.with_plan(Plan()), dict[ir.Value, Shelf]()
+    if module.choices:
+        needed = ancestors([*exact_stops, *quantized_stops])
+        chosen = [value for value in module.chosen() if value.producer() in needed]
+        chooser = Stream(in_float, samples, chosen, {})
+        given = {value: chooser.shelf(value) for value in chosen}
     return Stream(in_float, samples, exact_stops, given), Stream(module, samples, quantized_stops, given)

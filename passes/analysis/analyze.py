@@ -18,7 +18,7 @@ from qc.passes.analysis.remedies import GOOD_SNR, Mender
 from qc.passes.calibration.calibrate import Calibrate, ClipRule
 from qc.passes.calibration.observe import gather_statistics
 from qc.passes.context import Context
-from qc.passes.precision.sensitivity import noise
+from qc.passes.precision.trials import noise
 from qc.passes.referee import Referee, before_softmax
 from qc.runtime.reporter import Reporter
 from qc.runtime.samples import Samples

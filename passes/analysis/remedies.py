@@ -17,7 +17,7 @@ from qc.passes.calibration.calibrate import Calibrate, ClipRule
 from qc.passes.calibration.observe import useful_range
 from qc.passes.context import Context
 from qc.passes.manager import apply
-from qc.passes.precision.sensitivity import replan
+from qc.passes.precision.trials import replan
 from qc.passes.referee import Referee
 from qc.runtime.lowering import is_coded
 

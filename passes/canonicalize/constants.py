@@ -16,6 +16,7 @@ from qc.ir.graph import (
     data_input,
     dims,
     is_constant,
+    least_size,
     name_of,
     op_of,
     prune,
@@ -48,7 +49,7 @@ class FoldConstants(Pass):
     name = "fold-constants"
 
     def run(self, module: Module, ctx: Context) -> None:
-        room = _Room(MAX_TOTAL_GROWTH + sum(_size(value) for value in values(module.graph) if is_constant(value)))
+        room = _Room(MAX_TOTAL_GROWTH + sum(least_size(value) for value in values(module.graph) if is_constant(value)))
         for _ in range(_MAX_ROUNDS):
             folded = [_fold(module, node, room) for node in list(module.graph.all_nodes())]
             if not any(folded):
@@ -66,16 +67,11 @@ class _Room:
 
     def take(self, node: ir.Node, size: int) -> bool:
         """For a result of `node`, which frees the inputs that nothing else reads."""
-        growth = size - sum(_size(value) for value in set(node.inputs) if value and len(value.consumers()) == 1)
+        growth = size - sum(least_size(value) for value in set(node.inputs) if value and len(value.consumers()) == 1)
         if growth > self.left:
             return False
         self.left -= growth
         return True
-
-
-def _size(value: ir.Value) -> int:
-    """An open axis counts as 1."""
-    return math.prod(1 if size is None else size for size in dims(value) or ())
 
 
 def _fold(module: Module, node: ir.Node, room: _Room) -> bool:

@@ -57,26 +57,31 @@ def _over_tokens(graph: ir.Graph) -> list[Weighted]:
     return found
 
 
+def _flattening(value: ir.Value) -> ir.Node | None:
+    node = value.producer()
+    return node if op_of(node) in ("Reshape", "Flatten") else None
+
+
 def _lists_tokens(value: ir.Value, width: int) -> bool:
     """Whether it is the flattening of a tensor that has several rows of this width for each sample."""
-    node = value.producer()
-    shape = dims(data_input(node)) if node and op_of(node) in ("Reshape", "Flatten") else None
+    if (node := _flattening(value)) is None:
+        return False
+    shape = dims(data_input(node))
     if shape is None or len(shape) < 3 or all(size == 1 for size in shape[1:-1]):
         return False
-    return shape[-1] == width or (len(shape) == 3 and shape[-1] is None and not _keeps_batch(value))
+    return shape[-1] == width or (len(shape) == 3 and shape[-1] is None and not _keeps_batch(node))
 
 
-def _keeps_batch(flat: ir.Value) -> bool:
-    node = flat.producer()
-    if node is None or op_of(node) == "Flatten":
-        return node is not None and attribute(node, "axis", 1) == 1
-    before, after = data_input(node).shape, flat.shape
+def _keeps_batch(node: ir.Node) -> bool:
+    if op_of(node) == "Flatten":
+        return bool(attribute(node, "axis", 1) == 1)
+    before, after = data_input(node).shape, node.outputs[0].shape
     return bool(before and after and not before.is_unknown_dim(0) and before[0] == after[0])
 
 
 def _before_flattening(item: Weighted) -> ir.Value | None:
     """The tokens as they were, if that is sure. Smoothing can then fold into the norm that makes them."""
-    node = item.input.producer()
-    source = data_input(node) if node and op_of(node) in ("Reshape", "Flatten") else None
-    shape = None if source is None else dims(source)
+    if (node := _flattening(item.input)) is None:
+        return None
+    shape = dims(source := data_input(node))
     return source if shape and len(shape) > 2 and shape[-1] == item.in_channels else None

@@ -12,9 +12,9 @@ from qc.ir.graph import (
     constant,
     data_input,
     op_of,
-    operand,
     prune,
     rank,
+    reduced_axes,
     scalar,
     sole_consumer,
 )
@@ -100,7 +100,7 @@ def _mean_of(value: ir.Value | None) -> ir.Value | None:
     node = _made_by(value, "ReduceMean")
     if node is None or not attribute(node, "keepdims", 1):
         return None
-    axes = attribute(node, "axes", constant(operand(node, 1)))
+    axes = reduced_axes(node)
     last = (rank(data_input(node)) or 0) - 1
     return node.inputs[0] if axes is not None and list(axes) in ([-1], [last]) else None
 

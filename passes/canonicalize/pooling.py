@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qc.ir.builder import Builder
-from qc.ir.graph import attribute, constant, data_input, op_of, operand, prune, rank, remove
+from qc.ir.graph import attribute, data_input, op_of, prune, rank, reduced_axes, remove
 from qc.ir.module import Module
 from qc.ir.shapes import infer_shapes
 from qc.passes.context import Context
@@ -40,5 +40,5 @@ def _is_pooling(node: ir.Node) -> bool:
     """With three axes, the last more often holds a token's channels. ONNX Runtime pools none with over five."""
     if op_of(node) != "ReduceMean" or data_input(node).dtype != ir.DataType.FLOAT:
         return False
-    axes, dimensions = attribute(node, "axes", constant(operand(node, 1))), rank(data_input(node)) or 0
+    axes, dimensions = reduced_axes(node), rank(data_input(node)) or 0
     return axes is not None and dimensions in (4, 5) and {axis % dimensions for axis in axes} == {*range(2, dimensions)}

@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 from qc.ir.module import Fact, Module
 from qc.ir.plan import FLOAT_BITS
 from qc.ir.weighted import parameter_counts
+from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.context import Context
 from qc.passes.manager import Pass
+from qc.passes.precision.sensitivity import measure_harm
+from qc.passes.precision.trials import free_layers, weights_only
 
 
 def take_until(order: Sequence[str], sizes: Mapping[str, int], ratio: float, held: int = 0) -> list[str]:
@@ -60,3 +63,20 @@ class Compress(Pass):
         )
         if held < self.ratio * total:
             ctx.reporter.warn(f"{source} cannot reach {self.ratio:g}: the other layers have their precision set")
+
+
+@dataclass(frozen=True)
+class CompressBySensitivity(Pass):
+    """Give 4-bit weights first to the layers where that does the least harm for each parameter."""
+
+    name = "compress-by-sensitivity"
+    requires = frozenset({Fact.WEIGHTS})
+    invalidates = frozenset({Fact.PLACEMENT, Fact.RANGES, Fact.WEIGHTS})
+
+    ratio: float
+    calibrate: Calibrate
+
+    def run(self, module: Module, ctx: Context) -> None:
+        narrow = {name: weights_only(precision, 4) for name, precision in free_layers(module).items()}
+        harm, sizes = measure_harm(module, ctx, narrow, self.calibrate), parameter_counts(module)
+        Compress(4, self.ratio).assign(module, ctx, sorted(harm, key=lambda name: harm[name] / sizes[name]))

@@ -17,6 +17,7 @@ from qc.ir.graph import (
     op_of,
     rank,
     reads,
+    reads_elements,
     scalar,
     sole_consumer,
 )
@@ -92,7 +93,7 @@ class _Placer:
                 self.needed.add(item.input)
                 self.wanted.add(item.input)
             return
-        if op_of(node) not in ("Shape", "Size") and not self.inner.isdisjoint(node.outputs):
+        if reads_elements(node) and not self.inner.isdisjoint(node.outputs):
             self.inner.update(reads(node))
         # Averaging is cheap in float, and so no reason to round what comes before it.
         if not self.wanted.isdisjoint(node.outputs) and op_of(node) != "GlobalAveragePool" and self._allowed(node):

@@ -14,7 +14,8 @@ from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.context import Context, Decision
 from qc.passes.manager import Pass, apply
 from qc.passes.precision.compress import take_until
-from qc.passes.precision.sensitivity import free_layers, known_harm, measure_harm, noise, replan
+from qc.passes.precision.sensitivity import known_harm, measure_harm
+from qc.passes.precision.trials import free_layers, noise, replan
 
 _MOST_LAYERS = 0.15
 _LEAST_SHARE = 0.06

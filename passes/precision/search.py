@@ -14,7 +14,8 @@ from qc.passes.manager import Pass, apply
 from qc.passes.precision.forecast import Forecast
 from qc.passes.precision.options import Option, choose, list_options
 from qc.passes.precision.requirement import Requirement
-from qc.passes.precision.sensitivity import free_layers, measure_harm, noise, replan, weights_only
+from qc.passes.precision.sensitivity import measure_harm
+from qc.passes.precision.trials import free_layers, noise, replan, weights_only
 from qc.runtime.lowering import lower
 from qc.runtime.metadata import describe_inputs
 

@@ -7,18 +7,17 @@ otherwise float model, and the worst stretch is halved again and again.
 import heapq
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 
 from qc.ir.graph import name_of
-from qc.ir.module import Fact, Module
-from qc.ir.plan import FLOAT, FLOAT_BITS, Activations, Placement, Precision
-from qc.ir.weighted import Weighted, parameter_counts, weighted_layers
+from qc.ir.module import Module
+from qc.ir.plan import FLOAT, Activations, Placement, Precision
+from qc.ir.weighted import Weighted, weighted_layers
 from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.calibration.weights import RoundWeights
 from qc.passes.context import Context, Harm
-from qc.passes.manager import Pass, apply
-from qc.passes.precision.compress import Compress
+from qc.passes.manager import apply
 from qc.passes.precision.place import Place
+from qc.passes.precision.trials import noise
 
 _FIRST_STRETCHES = 4
 _MOST_RUNS = 40
@@ -27,19 +26,6 @@ _MOST_RUNS = 40
 
 def run_budget(layers: int) -> int:
     return min(math.ceil(3.5 * math.sqrt(layers)), _MOST_RUNS)
-
-
-def noise(snr: float) -> float:
-    """Error power over signal power."""
-    return float(10 ** (-snr / 10))
-
-
-def replan(module: Module, ctx: Context, precisions: Mapping[str, Precision], calibrate: Calibrate) -> Module:
-    """A view of the module with other precisions for some layers, and a complete plan."""
-    variant = module.with_plan(module.plan.copy())
-    variant.plan.precision.update(precisions)
-    apply([Place(), calibrate, RoundWeights()], variant, ctx)
-    return variant
 
 
 def measure_harm(
@@ -104,35 +90,3 @@ def _coarseness(module: Module, item: Weighted) -> float:
     """A guess at a layer's share of its stretch's harm: how far its input's peak stands above its typical size."""
     seen = module.statistics.get(name_of(item.input))
     return 8.0 if seen is None or not seen.power.any() else float(seen.peak.max() / math.sqrt(seen.power.mean()))
-
-
-def free_layers(module: Module) -> dict[str, Precision]:
-    """The quantized layers with weights of which the script has set neither the precision nor the range."""
-    plan, results = module.plan, module.results_of(parameter_counts(module))
-    free = {}
-    for name, value in results.items():
-        precision, span = plan.precision[name], plan.ranges.get(name_of(value))
-        if not (precision.pinned or precision.weight_bits == FLOAT_BITS or (span and span.scripted)):
-            free[name] = precision
-    return free
-
-
-def weights_only(precision: Precision, bits: int) -> Precision:
-    return replace(precision.in_float(precision.source, ""), weight_bits=bits)
-
-
-@dataclass(frozen=True)
-class CompressBySensitivity(Pass):
-    """Give 4-bit weights first to the layers where that does the least harm for each parameter."""
-
-    name = "compress-by-sensitivity"
-    requires = frozenset({Fact.WEIGHTS})
-    invalidates = frozenset({Fact.PLACEMENT, Fact.RANGES, Fact.WEIGHTS})
-
-    ratio: float
-    calibrate: Calibrate
-
-    def run(self, module: Module, ctx: Context) -> None:
-        narrow = {name: weights_only(precision, 4) for name, precision in free_layers(module).items()}
-        harm, sizes = measure_harm(module, ctx, narrow, self.calibrate), parameter_counts(module)
-        Compress(4, self.ratio).assign(module, ctx, sorted(harm, key=lambda name: harm[name] / sizes[name]))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from qc.ir.module import Module
 from qc.ir.weighted import weighted_layers
-from qc.passes.precision.sensitivity import free_layers
+from qc.passes.precision.trials import free_layers
 
 _MOST_REGIONS = 10
 _LEAST_LOSS = 0.01

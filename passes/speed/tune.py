@@ -14,7 +14,7 @@ from qc.passes.calibration.calibrate import Calibrate
 from qc.passes.context import Context
 from qc.passes.manager import Pass, apply
 from qc.passes.precision.requirement import Requirement
-from qc.passes.precision.sensitivity import free_layers, replan
+from qc.passes.precision.trials import free_layers, replan
 from qc.passes.speed.regions import losses_to_float, slow_regions
 from qc.runtime.lowering import lower, lower_float
 from qc.runtime.profile import layer_times, profile

@@ -9,7 +9,7 @@ import onnx
 
 from qc.ir.builder import as_array
 from qc.ir.graph import Array, Names
-from qc.ir.shapes import INLINE_ELEMENTS
+from qc.ir.shapes import INLINE_ELEMENTS, graphs_of
 
 Operand: TypeAlias = str | Array | Sequence[int] | float
 
@@ -93,11 +93,8 @@ _SHORT = {"QuantizeLinear": "q", "DequantizeLinear": "dq"}
 
 
 def _rename(graph: onnx.GraphProto, renamed: dict[str, str]) -> None:
-    for node in graph.node:
+    for node in (node for scope in graphs_of(graph) for node in scope.node):
         for names in (node.input, node.output):
             for index, name in enumerate(names):
                 if name in renamed:
                     names[index] = renamed[name]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _rename(attribute.g, renamed)

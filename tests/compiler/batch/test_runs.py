@@ -24,6 +24,7 @@ from qc.compiler.batch.process import supervise
 from qc.compiler.cli import main
 from qc.compiler.cli.board import Board
 from qc.compiler.script.named import named_files
+from qc.compiler.script.parse import Source
 
 pytestmark = SENDS_SIGNALS
 PAUSE_BEFORE_THE_LAST_STEP = """
@@ -184,7 +185,10 @@ def test_the_files_of_a_script_come_from_the_command_table():
         'nms_postprocess("nms.json", meta_arch=yolox)\nquantization_param("node", precision_mode=float)\n'
         'post_quantization_optimization(finetune, labels="/data/labels.csv")'
     )
-    assert list(named_files(Path("s.alls"))) == [(Path("nms.json"), True), (Path("/data/labels.csv"), False)]
+    assert list(named_files(Source.read(Path("s.alls")))) == [
+        (Path("nms.json"), True),
+        (Path("/data/labels.csv"), False),
+    ]
 
 
 @pytest.mark.parametrize(
